@@ -1,30 +1,27 @@
 """Score a model, or a folder of audio, on a fixed list, alone or beside a baseline. See docs/evaluation.md."""
 
 import json
-import math
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tyro
-from filelock import FileLock, Timeout
 
 from data import Example
-from files import DEMO, UserError, atomic, one_line_errors
+from files import DEMO, UserError, atomic, lock, one_line_errors
 from judges import check
 from lists import is_benchmark, read_examples
-from options import OFFICIAL, RECIPES, ModelOptions, flag, require
+from options import OFFICIAL, RECIPES, SamplerOptions, at_least, require
 from runs import Found, find_device, find_model
 
 MARKER = ".flowtts-eval"  # in every folder that this command made, and so may write to again
 
 
 @dataclass(kw_only=True)
-class EvalOptions(ModelOptions):
+class EvalOptions(SamplerOptions):
     """Did training work? Writes a table, summary.json, scores.csv and report.html, a page to listen to."""
 
     out: Path
@@ -47,17 +44,11 @@ class EvalOptions(ModelOptions):
     """The recogniser: a name or a path. Left out: the demo's, or with --data the papers'."""
     speaker: str | None = None
     """eres2net, wespeaker, wavlm, ge2e or a path. Left out: the demo's, a benchmark's own, or else eres2net."""
-    steps: int | None = None
-    """The sampler's steps. Left out, each model's own."""
-    guidance: float | None = None
-    """Classifier-free guidance; 0 is none. Left out, each model's own."""
     seed: int = 0
     """Of the noise, the edits, and the targets of a list that names none."""
 
     def check(self) -> None:
-        for name, least in {"limit": 1, "steps": 1, "guidance": 0, "prompt_snr": -40}.items():
-            value = getattr(self, name)
-            require(value is None or least <= value < math.inf, f"{flag(name)} must be at least {least}")
+        at_least(self, limit=1, steps=1, guidance=0, prompt_snr=-40)
         ours = (self.out / MARKER).is_file() or not (self.out.is_file() or any(self.out.glob("*")))
         require(ours, f"{self.out} holds other files; pass a new or empty folder as --out")
         if self.wavs:
@@ -67,15 +58,6 @@ class EvalOptions(ModelOptions):
             require(unaltered, "--hard-text and --prompt-snr change what a model is given, so they need --model")
             clash = self.baseline and self.wavs.resolve() == (self.out / "baseline").resolve()
             require(not clash, "the baseline's audio would replace that in --wavs; pass another --out")
-
-
-def claim(out: Path) -> AbstractContextManager:
-    out.mkdir(parents=True, exist_ok=True)
-    (out / MARKER).touch()
-    try:
-        return FileLock(out / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"another evaluation is writing to {out}; wait for it, or pass another --out") from None
 
 
 def choose_judges(options: EvalOptions, benchmark: bool) -> tuple[str, str]:
@@ -137,7 +119,9 @@ def run(options: EvalOptions) -> None:
     from evaluation import load_judges, score, summarise, table, with_hard_text, with_noisy_prompts
     from report import write_report, write_scores
 
-    with claim(out):
+    out.mkdir(parents=True, exist_ok=True)
+    (out / MARKER).touch()
+    with lock(out, "evaluating"):
         examples = given = with_hard_text(examples, seed) if options.hard_text else examples
         if options.prompt_snr is not None:  # the models hear these, and are judged against the clean ones
             given = with_noisy_prompts(examples, options.prompt_snr, out / "prompts", seed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,6 +53,16 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def lock(folder: Path, doing: str) -> AbstractContextManager:
+    """Only one process at a time writes to an --out folder."""
+    from filelock import FileLock, Timeout
+
+    try:
+        return FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"another process is {doing} in {folder}; wait for it, or choose another --out") from None
 
 
 def read_audio(path: Path, rate: int | None = None) -> tuple[Tensor, int]:

@@ -29,6 +29,14 @@ class ModelOptions:
 
 
 @dataclass
+class SamplerOptions(ModelOptions):
+    steps: int | None = None
+    """Flow steps. Left out, the model's own."""
+    guidance: float | None = None
+    """Classifier-free guidance; 0 is none. Left out, the model's own."""
+
+
+@dataclass
 class Options(ModelOptions):
     """Fine-tune a flow-matching text-to-speech model with GRPO.
 
@@ -115,11 +123,9 @@ class Options(ModelOptions):
     """Also send the metrics here."""
 
     def check(self) -> None:
-        least = {"group_size": 2, "steps": 1, "groups": 1, "updates": 1, "micro_batch": 1, "iterations": 1, "window": 1}
-        least |= {"valid_size": 1, "valid_every": 1, "save_every": 1, "max_seconds": 1, "lora_rank": 0}
-        least |= {"beta": 0, "rollout_guidance": 0, "hard_share": 0, "head_steps": 0}
-        for name, bound in least.items():
-            require(bound <= getattr(self, name) < math.inf, f"{flag(name)} must be at least {bound}")
+        at_least(self, group_size=2, steps=1, groups=1, updates=1, micro_batch=1, iterations=1, window=1)
+        at_least(self, valid_size=1, valid_every=1, save_every=1, max_seconds=1)
+        at_least(self, lora_rank=0, beta=0, rollout_guidance=0, hard_share=0, head_steps=0)
         for name in ("noise_level", "head_temperature", "learning_rate", "clip"):
             require(0 < getattr(self, name) < math.inf, f"{flag(name)} must be above 0")
         require(self.hard_share <= 1, "--hard-share must be at most 1")
@@ -169,3 +175,10 @@ def flag(name: str) -> str:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def at_least(options: object, **bounds: float) -> None:
+    """Each of these options that is given must be finite, and no less than its bound."""
+    for name, bound in bounds.items():
+        value = getattr(options, name)
+        require(value is None or bound <= value < math.inf, f"{flag(name)} must be at least {bound}")

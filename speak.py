@@ -19,7 +19,7 @@ import tyro
 from data import Example, Recording, language_of, size
 from files import one_line_errors, read_audio, write_audio
 from lists import Unreadable, check_language, check_text, read_lines
-from options import RECIPES, ModelOptions, require
+from options import RECIPES, SamplerOptions, at_least, require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,7 +37,7 @@ BREAKS = [  # best first: after a sentence, a clause, a word, a character
 
 
 @dataclass(kw_only=True)
-class Options(ModelOptions):
+class Options(SamplerOptions):
     """Say a text in the voice of a recording."""
 
     prompt: Path
@@ -54,17 +54,12 @@ class Options(ModelOptions):
     """Transcribes the prompt. Left out, the demo's recogniser for the demo, and otherwise openai/whisper-small."""
     prompt_language: str | None = None
     """A code such as en or zh, for transcribing. Left out, Whisper detects it; others take the text's."""
-    steps: int | None = None
-    """Flow steps. Left out, the model's own."""
-    guidance: float | None = None
-    """Classifier-free guidance; 0 is none. Left out, the model's own."""
     seed: int = 0
     """Another seed gives another reading."""
 
     def check(self) -> None:
         require((self.text is None) != (self.text_file is None), "give either --text or --text-file")
-        require(self.steps is None or self.steps >= 1, "--steps must be at least 1")
-        require(0 <= (self.guidance or 0) < math.inf, "--guidance must be at least 0")
+        at_least(self, steps=1, guidance=0)
         require(abs(self.seed) < 2**62, "--seed is too large")
         is_audio = self.out.suffix.lower() in (".wav", ".flac", ".mp3", ".ogg") and not self.out.is_dir()
         require(is_audio, "--out must name a .wav, .flac, .mp3 or .ogg file")

@@ -24,7 +24,7 @@ from backbones.f5 import F5, Config, build_dit
 from backbones.griffin_lim import GriffinLim
 from data import Example, Recording
 from evaluation import Judges, Score, cells, evaluate, paired_interval, summarise, table, with_noisy_prompts
-from files import UserError
+from files import UserError, lock
 from lists import read_examples
 
 NAMES = {"error": "asr", "similarity": "voice", "p835": "dnsmos-p835", "p808": "dnsmos-p808"}
@@ -269,7 +269,8 @@ def test_bad_options_change_nothing(run, work, options, message):
 
 
 def test_one_evaluation_at_a_time_in_a_folder(run):
-    with command.claim(Path("out")), pytest.raises(UserError, match="another evaluation"):
+    run(model="one")
+    with lock(Path("out"), ""), pytest.raises(UserError, match="another process is evaluating"):
         run(model="one")
 
 

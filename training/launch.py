@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import tyro
 
 from data import Example, Pool, split
-from files import DEMO, UserError
+from files import DEMO, lock
 from lists import read_examples, read_recordings, read_texts
 from options import NAMED_MODELS, Options, defaults, flag, require
 from runs import Run, find_device, find_model
@@ -104,8 +104,6 @@ def new_folder(options: Options) -> Path:
 
 @contextmanager
 def launch(options: Options) -> Iterator[tuple[Trainer, Monitor]]:
-    from filelock import FileLock, Timeout
-
     from evaluation import load_judges
     from judges import check
     from training.cluster import Cluster
@@ -129,17 +127,14 @@ def launch(options: Options) -> Iterator[tuple[Trainer, Monitor]]:
     with ExitStack() as stack:
         stack.callback(cluster.close)
         if cluster.is_main:
-            try:
-                stack.enter_context(FileLock(run.folder / ".lock", timeout=0))
-            except Timeout:
-                raise UserError(f"another process is training in {run.folder}; choose another --out") from None
+            stack.enter_context(lock(run.folder, "training"))
             require(options.resume or not run.exists(), f"{run.folder} already holds a run; choose another --out")
         progress, state = run.restore()
         require(len(progress.metrics) <= options.iterations + 1, f"{run.folder} is already past --iterations")
         learner = Learner(found.load(frozen=False), options)
         if state:
             learner.load_state_dict(state)
-        else:
+        elif options.method == "gaussian":
             learner.start_head(found.head(), pool.prompts, cluster)
         del state
         judges = load_judges(options.asr, options.speaker, learner.model.device, fast=True, p808=False)

@@ -63,8 +63,7 @@ class Learner:
 
     def start_head(self, head: dict[str, Tensor] | None, recordings: Sequence[Recording], cluster: Cluster) -> None:
         """Take the checkpoint's Gaussian head, or fit one on the frozen trunk from the prompt recordings."""
-        if not isinstance(self.method, GaussianHead):
-            return
+        assert isinstance(self.method, GaussianHead)
         if head:
             self.method.log_sigma.load_state_dict(head)
         else:
