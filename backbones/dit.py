@@ -36,6 +36,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat([(q @ k.mT).softmax(-1) @ v for q, k, v in zip(*parts, strict=True)], 1)
 
 
+class GELU(nn.Module):
+    """Upstream's tanh form. In bfloat16 on a CPU the exact form is six times as fast, and rounding hides the gap."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="none" if x.is_cpu and x.dtype == torch.bfloat16 else "tanh")
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -54,7 +61,7 @@ class Block(nn.Module):
         super().__init__()
         self.attn_norm = nn.ModuleDict({"linear": nn.Linear(width, 6 * width)})
         self.attn = Attention(width, heads)
-        expand = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU("tanh"))
+        expand = nn.Sequential(nn.Linear(width, 2 * width), GELU())
         self.ff = nn.ModuleDict({"ff": nn.Sequential(expand, nn.Identity(), nn.Linear(2 * width, width))})
 
     def forward(self, h: Tensor, modulation: Tensor, turns: Tensor) -> Tensor:
