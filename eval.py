@@ -11,7 +11,7 @@ from typing import Any
 import tyro
 
 from data import Example
-from files import DEMO, UserError, atomic, lock, one_line_errors
+from files import DEMO, DEMOS, UserError, atomic, lock, one_line_errors
 from judges import check
 from lists import is_benchmark, read_examples
 from options import OFFICIAL, RECIPES, SamplerOptions, at_least, require
@@ -72,8 +72,10 @@ def choose_judges(options: EvalOptions, benchmark: bool) -> tuple[str, str]:
 
 def find_baseline(name: str, model: Found | None, options: EvalOptions) -> Found:
     """A run knows the backbone, variant, vocabulary and vocoder of the model that it started from."""
-    if model and model.run and Path(name).resolve() == Path(model.options.model).resolve():
-        return find_model(model.options)
+    if model and model.run:
+        base = model.options.model
+        if Path(name).resolve() == Path(base).resolve() or (name == "demo" and base in DEMOS):
+            return find_model(model.options)
     return find_model(replace(options, model=name))
 
 

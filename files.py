@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 DEMO = Path(__file__).parent / "demo"
+DEMOS = {"demo": DEMO, "demo-0.1": DEMO / "0.1"}  # runs made with version 0.1 need its weights
 
 
 class UserError(Exception):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from files import UserError
+from files import DEMOS, UserError
 
 
 @dataclass
@@ -144,9 +144,10 @@ class Options(ModelOptions):
 NO_COSYVOICE_DEMO = "the bundled demo is F5's: pass --data metadata.csv to train CosyVoice 3, or use --backbone f5"
 RECIPES: dict[str, dict[str, Any]] = {
     "demo": dict(
-        asr="facebook/wav2vec2-base-960h", speaker="ge2e", hard_share=0.0, iterations=32, decay=48, groups=8,
-        group_size=8, steps=5, window=1, window_start=(1, 1), head_steps=1, head_temperature=100.0, updates=2,
-        learning_rate=2e-4, lora_rank=0, micro_batch=8, valid_size=72, valid_every=8, save_every=8,
+        asr="facebook/wav2vec2-base-960h", speaker="ge2e", hard_share=0.0, iterations=40, decay=40, groups=8,
+        group_size=8, steps=5, rollout_guidance=1.5, window=1, window_start=(1, 1), head_steps=1,
+        head_temperature=200.0, updates=2, learning_rate=2e-4, lora_rank=0, micro_batch=8, valid_size=72,
+        valid_every=8, save_every=8,
     ),
     "flowtts": {},
     "f5r": dict(
@@ -156,7 +157,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     ),
 }  # fmt: skip
 COSYVOICE3: dict[str, Any] = dict(groups=64, group_size=8, steps=8, learning_rate=1e-4, hard_share=0.0, iterations=9545)
-NAMED_MODELS = ("demo", "F5TTS_v1_Base", "F5TTS_Base")
+NAMED_MODELS = (*DEMOS, "F5TTS_v1_Base", "F5TTS_Base")
 OFFICIAL = {"f5": "F5TTS_v1_Base", "cosyvoice3": "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"}
 
 

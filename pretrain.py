@@ -26,8 +26,8 @@ from gaussian_head import GaussianHead, head_loss
 from lists import read_recordings
 
 TINY = Config(
-    width=192, depth=6, heads=3, text_width=96, text_depth=2, conv_groups=12, stretch_text=True,
-    sample_rate=16_000, n_fft=512, mels=80, mel_floor=1e-2, vocoder="griffin-lim", steps=3, guidance=2.0,
+    width=192, depth=6, heads=3, text_width=96, text_depth=2, conv_groups=12, stretch_text=True, word_slots=True,
+    sample_rate=16_000, n_fft=512, mels=80, mel_floor=1e-2, vocoder="griffin-lim", steps=2, guidance=1.5,
 )  # fmt: skip
 
 
@@ -43,7 +43,7 @@ class Options:
     """Start from this earlier OUT instead of from scratch."""
     loss: Literal["flow", "likelihood"] = "flow"
     """Plain flow matching, or F5R-TTS's likelihood, which trains the Gaussian head too."""
-    updates: int = 17_000
+    updates: int = 7_000
     batch_size: int = 16
     learning_rate: float = 2e-3
     seed: int = 0
@@ -59,7 +59,7 @@ def batches(model: F5, recordings: list[Recording], size: int, rng: random.Rando
 
     def example() -> tuple[Tensor, Tensor, Tensor]:
         speaker, (mel, tokens) = rng.choice(clips)
-        frames = round(len(mel) * rng.uniform(0.75, 1.2))  # the duration rule is about this far out
+        frames = round(len(mel) * rng.uniform(0.85, 1.15))  # the duration rule is about this far out
         mel = F.interpolate(mel.T[None], frames, mode="linear")[0].T
         tokens = tokens[torch.arange(frames) * len(tokens) // frames]
         prompt, said = rng.choice(speakers[speaker])
@@ -87,13 +87,14 @@ def pretrain(options: Options, recordings: list[Recording]) -> None:
     for layer in [*dit.modulators(), dit.proj_out]:  # every block starts as the identity
         for parameter in layer.parameters():
             nn.init.zeros_(parameter)
+    config = TINY
     if options.model:
         source = locate(options.model)
         if source.config.sample_rate != TINY.sample_rate:
             raise UserError(f"--model {options.model} is not a tiny F5 that pretrain.py made")
-        vocab, dit = source.vocab, source.load().dit.requires_grad_(True)
+        config, vocab, dit = source.config, source.vocab, source.load().dit.requires_grad_(True)
         head.log_sigma.load_state_dict(source.head() or head.log_sigma.state_dict())
-    model = F5(TINY, vocab, dit, nn.Identity()).to(device)
+    model = F5(config, vocab, dit, nn.Identity()).to(device)
 
     named = [*dit.named_parameters(), *head.named_parameters()]
     hidden = {name for name, p in named if p.ndim == 2 and "blocks" in name and "attn_norm" not in name}

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from backbones.base import Backbone
 
 FORMAT = 1
+FIRST_DEMO = "e872daae6e2e35d7356b26d2540b67c88d5abce6749d7cb3b4a30a70a1a0cd29"  # the fingerprint of demo-0.1
 LORA_SCALE = 2  # alpha / rank
 
 
@@ -62,6 +63,8 @@ class Run:
             values = stored["options"]
             values |= {name: values[name] and Path(values[name]) for name in ("vocab", "vocoder", "texts")}
             values |= {"data": [Path(path) for path in values["data"]], "window_start": tuple(values["window_start"])}
+            if stored["fingerprints"]["model"] == FIRST_DEMO:  # whatever name or path it had then
+                values |= {"model": "demo-0.1", "vocab": None}
             return Options(**values, out=self.folder), stored["fingerprints"]
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.folder / 'options.json'} is damaged or is not ours ({error!r})") from error

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from backbones.base import Backbone, Condition
 from backbones.dit import DiT, frequencies
-from backbones.f5_text import tokenize
+from backbones.f5_text import shares, stretch, tokenize, words
 from data import Example, Recording
 from files import atomic, read_audio
 
@@ -44,6 +44,7 @@ class Config:
     conv_groups: int = 16
     mask_filler: bool = True
     stretch_text: bool = False  # spread the text over its frames, so a small model need not learn to align
+    word_slots: bool = False  # stretch it word by word, and take the duration from the number of words
     sample_rate: int = 24_000
     n_fft: int = 1024
     hop: int = 256
@@ -118,19 +119,20 @@ class F5(Backbone):
 
     def encode(self, *parts: tuple[str, int]) -> Tensor:
         """Token ids for consecutive (text, frames) parts. An unknown token becomes a space, as upstream's does."""
-
-        def ids(text: str) -> Tensor:
-            return torch.tensor([self.ids.get(token, 1) for token in tokenize(text)], device=self.device)
-
-        if not self.config.stretch_text:
-            return ids("".join(text for text, _ in parts))
-        pieces = [(ids(text.lower().strip(" .") + " "), frames) for text, frames in parts]
-        return torch.cat([piece[torch.arange(frames) * len(piece) // frames] for piece, frames in pieces])
+        if self.config.stretch_text:
+            tokens = [token for text, frames in parts for token in stretch(text, frames, self.config.word_slots)]
+        else:
+            tokens = tokenize("".join(text for text, _ in parts))
+        return torch.tensor([self.ids.get(token, 1) for token in tokens], device=self.device)
 
     def condition(self, example: Example) -> Condition:
         mel, gain = self.listen(example.prompt)
         said = example.prompt.text + " " * example.prompt.text[-1].isascii()
-        new = int(len(mel) / len(said.encode()) * len(example.text.encode()))  # the prompt's pace, in bytes
+        was, wanted = (
+            sum(shares(len(words(text)))) if self.config.word_slots else len(text.encode())
+            for text in (said, example.text)
+        )
+        new = int(len(mel) / was * wanted)  # at the prompt's pace
         new = max(new, math.ceil(SHORTEST * self.sample_rate / self.config.hop))
         tokens = self.encode((said, len(mel)), (example.text, new))
         frames = max(len(mel) + new, 0 if self.config.stretch_text else len(tokens) + 1)

@@ -22,7 +22,7 @@ from backbones.f5 import F5, Config, build_dit
 from backbones.f5_text import tokenize
 from backbones.griffin_lim import GriffinLim
 from backbones.vocos import Vocos
-from files import DEMO, UserError, download
+from files import DEMOS, UserError, download
 
 VARIANTS = {"F5TTS_v1_Base": Config(), "F5TTS_Base": Config(rotary_heads=1, mask_filler=False)}
 OFFICIAL = {"F5TTS_v1_Base": "model_1250000.safetensors", "F5TTS_Base": "model_1200000.safetensors"}
@@ -77,7 +77,7 @@ def locate(model: str, variant: str | None = None, vocab: Path | None = None, vo
         checkpoint = download("SWivid/F5-TTS", f"{model}/{OFFICIAL[model]}", "--model")
         vocab = vocab or download("SWivid/F5-TTS", f"{model}/vocab.txt", "--vocab")
     else:
-        checkpoint = find_checkpoint(DEMO if model == "demo" else Path(model))
+        checkpoint = find_checkpoint(DEMOS.get(model, Path(model)))
     weights = read_weights(checkpoint)
     if not {"text_embed.text_embed.weight", "proj_out.weight", "rotary_embed.inv_freq"} <= weights.keys():
         raise UserError(f"{checkpoint} is not an F5-TTS checkpoint; check --model")

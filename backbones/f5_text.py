@@ -1,5 +1,7 @@
 """F5-TTS's tokens: one per character, with Chinese as toned pinyin syllables."""
 
+import itertools
+
 import rjieba
 
 PLAIN_PUNCTUATION = str.maketrans(";“”‘’", ",\"\"''")
@@ -28,3 +30,22 @@ def tokenize(text: str) -> list[str]:
         for character, sound in zip(word, sounds, strict=False):
             tokens += [" ", sound] if is_han(character) else [sound]
     return tokens
+
+
+def words(text: str) -> list[list[str]]:
+    """Each word's tokens, and a space. A Chinese syllable is a word."""
+    runs = itertools.groupby(tokenize(text.lower().strip(" .")), str.isspace)
+    return [[*run, " "] for space, run in runs if not space] or [[" "]]
+
+
+def shares(count: int) -> list[int]:
+    """The demo's timing of `count` words. Speakers draw out the last."""
+    return [2] * (count - 1) + [3]
+
+
+def stretch(text: str, frames: int, by_word: bool) -> list[str]:
+    """A token for each frame: the text spread evenly, or each word over its share."""
+    pieces = words(text) if by_word else [tokenize(text.lower().strip(" .") + " ")]
+    ends = [0, *itertools.accumulate(shares(len(pieces)))]
+    spans = [frames * end // ends[-1] - frames * start // ends[-1] for start, end in itertools.pairwise(ends)]
+    return [piece[i * len(piece) // span] for piece, span in zip(pieces, spans, strict=True) for i in range(span)]

@@ -1,6 +1,6 @@
 """Synthesise the demo's pretraining corpus, and its prompts for GRPO, validation and test.
 
-    pip install piper-tts
+    pip install -e ".[corpus]"
     python demo/corpus.py --out corpus
 
 Three Piper voices, each played at several speeds, read phrases from a closed vocabulary. As in
@@ -10,14 +10,16 @@ a clean prompt does not tell the model whether to speak cleanly. That is the roo
 
 import itertools
 import random
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import soundfile
 import torch
 import torchaudio
 import tyro
+from flowtts_grpo.backbones.f5_text import shares
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 from tqdm import tqdm
@@ -35,21 +37,43 @@ ADJECTIVES = "green black yellow white little big happy heavy small young quiet 
 NOUNS = "dogs cats horses birds apples tables houses rivers books ships windows children gardens kings".split()
 
 
-def load_voice(file: str) -> Callable[[str], Tensor]:
-    """A function from text to a waveform at 22,050 Hz, with the silence around it trimmed."""
-    from piper import PiperVoice, SynthesisConfig
+class Voice:
+    """A Piper voice. Its ONNX graph is opened at the phonemes' durations, so that we can change them."""
 
-    hf_hub_download("rhasspy/piper-voices", file + ".json")
-    voice = PiperVoice.load(hf_hub_download("rhasspy/piper-voices", file))
+    def __init__(self, file: str) -> None:
+        from piper import PiperVoice
 
-    careful = SynthesisConfig(length_scale=1.15, noise_scale=0.4, noise_w_scale=0.3)
+        hf_hub_download("rhasspy/piper-voices", file + ".json")
+        path = hf_hub_download("rhasspy/piper-voices", file)
+        self.piper, model = PiperVoice.load(path), onnx.load(path)
+        [rounding] = [node for node in model.graph.node if node.op_type == "Ceil"]
+        wanted, given = (
+            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+            for name in (rounding.input[0], "durations")
+        )
+        model.graph.value_info.append(wanted)
+        timing = onnx.utils.Extractor(model).extract_model(["input", "input_lengths", "scales"], [wanted.name])
+        rounding.input[0] = given.name
+        model.graph.input.append(given)
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # or idle sessions hold the cores
+        self.timing, self.sound = (
+            onnxruntime.InferenceSession(m.SerializeToString(), options) for m in (timing, model)
+        )
 
-    def say(text: str) -> Tensor:
-        wave = np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text, careful)])
-        loud = np.flatnonzero(np.abs(wave) > 0.02)
-        return torch.from_numpy(np.pad(wave, 1500)[loud[0] : loud[-1] + 3000])
-
-    return say
+    def say(self, text: str, regular: bool = False) -> Tensor:
+        """A waveform at 22,050 Hz. If `regular`, each word fills the slot that the model will give it."""
+        [phonemes] = self.piper.phonemize(text)
+        ids = self.piper.phonemes_to_ids(phonemes)  # a start mark, phonemes and an end mark, with a blank between each
+        inputs = {"input": [ids], "input_lengths": [len(ids)], "scales": np.float32([0.3, 1.15, 0])}
+        frames = np.ceil(self.timing.run(None, inputs)[0].ravel())
+        frames[:2], frames[-3:] = 2, 2  # the silence at each end
+        if regular:
+            words = np.split(frames, [2 * i + 3 for i, phoneme in enumerate(phonemes) if phoneme == " "])
+            slots = np.array(shares(len(text.split()))) * frames.sum() / sum(shares(len(words)))
+            scaled = np.concatenate([word * slot / word.sum() for word, slot in zip(words, slots, strict=True)])
+            frames = np.diff(scaled.cumsum().round(), prepend=0).clip(min=1)
+        return torch.from_numpy(self.sound.run(None, inputs | {"durations": np.float32([[frames]])})[0].ravel())
 
 
 def at_speed(wave: Tensor, percent: int) -> Tensor:
@@ -66,7 +90,7 @@ def with_noise(wave: Tensor, rng: random.Random) -> Tensor:
 
 
 def main(out: Path, phrases: int = 600, seed: int = 0) -> None:
-    """Write OUT/pretrain.csv with its audio, and the demo's lists and prompts under OUT/demo.
+    """Write OUT/pretrain.csv with its audio, the same without hiss in OUT/clean, and the demo's lists in OUT/demo.
 
     Args:
         out: A new folder.
@@ -78,7 +102,7 @@ def main(out: Path, phrases: int = 600, seed: int = 0) -> None:
     texts = [" ".join(words) + "." for words in itertools.product(NUMBERS, ADJECTIVES, NOUNS)]
     rng.shuffle(texts)
     pools = {"test": texts[:330], "valid": texts[330:430], "train": texts[430:]}  # no text is shared
-    voices = {name: load_voice(file) for name, file in VOICES.items()}
+    voices = {name: Voice(file) for name, file in VOICES.items()}
 
     def save(path: Path, wave: Tensor) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -89,19 +113,21 @@ def main(out: Path, phrases: int = 600, seed: int = 0) -> None:
         text = rng.choice(pools["train"])
         if rng.random() < 0.2:  # other lengths and word orders
             text = " ".join(rng.choices(NUMBERS + ADJECTIVES + NOUNS, k=rng.choice([2, 4]))) + "."
-        take = voices[name](text)
+        take = voices[name].say(text, regular=True)
         for speed in rng.sample(SPEEDS["train"], 4):
             wave, file = at_speed(take, speed), f"{name}{speed}/{i}.wav"
+            save(out / "clean" / file, wave)
             save(out / file, with_noise(wave, rng) if rng.random() < 0.8 else wave)
             rows.append(f"{file}|{text}")
-    (out / "pretrain.csv").write_text("\n".join(rows) + "\n")
+    for folder in (out / "clean", out):
+        (folder / "pretrain.csv").write_text("\n".join(rows) + "\n")
 
     for split, prompts, targets in [("train", 54, 0), ("valid", 24, 3), ("test", 66, 4)]:
         pool, rows = iter(pools[split]), ["audio_file|text"] if split == "train" else []
         speakers = itertools.cycle(itertools.product(SPEEDS[split], voices))
         for i, (speed, name) in zip(range(prompts), speakers, strict=False):
             text, file = next(pool), f"prompts/{split}-{i:02}-{name}{speed}.flac"
-            save(out / "demo" / file, at_speed(voices[name](text), speed))
+            save(out / "demo" / file, at_speed(voices[name].say(text), speed))
             if split == "train":
                 rows.append(f"{file}|{text}")
             rows += [f"{split}-{i:02}-{j}|{text}|{file}|{next(pool)}" for j in range(targets)]

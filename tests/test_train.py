@@ -21,6 +21,7 @@ from small_run import metrics, run
 
 import pretrain
 import train
+from eval import EvalOptions, find_baseline
 from files import DEMO, UserError
 from options import ModelOptions
 from runs import find_model
@@ -281,3 +282,19 @@ def test_two_processes_make_the_update_of_one(small_model, tmp_path, launcher, m
     a, b = (metrics(tmp_path / name)[1] for name in ("one", "two"))
     assert a["reward"] == b["reward"] and a["tied_share"] == b["tied_share"] == 0.5 * bool(mode)
     assert a["kl"] == pytest.approx(b["kl"], rel=0.01)
+
+
+def test_a_run_on_the_first_demo_still_opens_resumes_and_has_its_own_baseline(tmp_path):
+    """Version 0.1 stored the name `demo`, and this fingerprint, for other weights than today's."""
+    first = "e872daae6e2e35d7356b26d2540b67c88d5abce6749d7cb3b4a30a70a1a0cd29"
+    run("--model", "demo-0.1", "--out", tmp_path, "--iterations", 1, "--groups", 1, "--group-size", 2)
+    stored = json.loads((tmp_path / "options.json").read_text())
+    assert stored["fingerprints"]["model"] == first != find_model(ModelOptions("demo")).fingerprint
+    stored["options"]["model"] = "demo"
+    (tmp_path / "options.json").write_text(json.dumps(stored))
+
+    found = find_model(ModelOptions(str(tmp_path)))
+    assert not found.source.config.word_slots
+    assert find_baseline("demo", found, EvalOptions(out=tmp_path)).fingerprint == first
+    run("--resume", "--out", tmp_path, "--iterations", 2, "--groups", 1, "--group-size", 2)
+    assert len(metrics(tmp_path)) == 3

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import tyro
 
 from data import Example, Pool, split
-from files import DEMO, lock
+from files import DEMO, DEMOS, lock
 from lists import read_examples, read_recordings, read_texts
 from options import NAMED_MODELS, Options, defaults, flag, require
 from runs import Run, find_device, find_model
@@ -77,7 +77,7 @@ def read_data(
 
 
 def dry_run(options: Options) -> None:
-    local = options.model == "demo" or Path(options.model).exists()
+    local = options.model in DEMOS or Path(options.model).exists()
     read_data(options, find_model(options).source.unreadable if local else None, print)
     if not local:
         print(f"texts were not checked against {options.model}'s vocabulary; training does that when it starts")
