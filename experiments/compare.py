@@ -12,6 +12,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import tyro
@@ -24,11 +25,13 @@ from runs import Run, find_model
 
 ROOT = Path(__file__).parents[1]
 METHODS = {"sde": "--method sde --learning-rate 2e-4", "gaussian": "--method gaussian --learning-rate 2e-4"}
+BASE = "--model demo"  # stated, so that a run on other weights is refused, not reused
 SHORT = "--iterations 8"  # the ablations' budget
 ABLATIONS = {
     "sde, defaults": "",
+    "another seed": "--seed 0",
     "noise level 0.1": "--noise-level 0.1",
-    "guidance in rollouts": "--rollout-guidance 2",
+    "no guidance in rollouts": "--rollout-guidance 0",
     "late window": "--window-start 3 3",
     "probabilistic fusion": "--fusion probabilistic",
     "no std division": "--fusion sum",
@@ -40,6 +43,7 @@ ABLATIONS = {
     "gaussian, every step at its own scale": "--method gaussian --head-steps 0 --head-temperature 1",
 }
 SECOND_RECOGNISER = "openai/whisper-base"
+Rows = list[dict[str, Any]]
 
 
 @dataclass
@@ -62,7 +66,7 @@ class Options:
     """Run nothing: make the figure and the tables from this results.json."""
 
 
-def train(folder: Path, flags: str) -> list[dict[str, Any]]:
+def train(folder: Path, flags: str) -> Rows:
     """The finished run's log. Resuming checks the stored options against `flags`."""
     done, log = folder.with_suffix(".done"), folder.with_suffix(".log")
     if not done.exists() or done.read_text() != flags:
@@ -74,7 +78,7 @@ def train(folder: Path, flags: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-def test(model: str, folder: Path, rows: int | None) -> list[list[dict[str, Any]]]:
+def test(model: str, folder: Path, rows: int | None) -> list[Rows]:
     """A model's test scores as eval.py gives them, and every other row's with the second recogniser, which is slow."""
     from evaluation import evaluate, load_judges, score
     from judges import load_recogniser
@@ -89,7 +93,7 @@ def test(model: str, folder: Path, rows: int | None) -> list[list[dict[str, Any]
     return [[asdict(row) for row in scores] for scores in (first, second)]
 
 
-def differences(data: str, after: list[dict[str, Any]], before: list[dict[str, Any]]) -> dict[str, list[float]]:
+def differences(data: str, after: Rows, before: Rows) -> dict[str, list[float]]:
     """For each metric: the baseline, the mean, and the ends of the paired interval of their difference."""
     from evaluation import LABELS, Score, summarise
 
@@ -100,7 +104,21 @@ def differences(data: str, after: list[dict[str, Any]], before: list[dict[str, A
     return {key: [round(x, 4) for x in (m["baseline"], m["mean"], *m["interval"])] for key, m in metrics.items()}
 
 
-def curve(log: list[dict[str, Any]]) -> list[dict[str, float]]:
+def on_test(after: list[Rows], before: list[Rows]) -> dict[str, list[float]]:
+    first, second = (differences("test.lst", *pair) for pair in zip(after, before, strict=True))
+    return first | {"second": second["error"]}
+
+
+def average(tests: list[list[Rows]]) -> list[Rows]:
+    """Each row's mean scores over several runs."""
+
+    def mean(*rows: dict[str, Any]) -> dict[str, Any]:
+        return rows[0] | {key: fmean(row[key] for row in rows) for key in ("error", "similarity", "p835", "p808")}
+
+    return [list(map(mean, *runs)) for runs in zip(*tests, strict=True)]
+
+
+def curve(log: Rows) -> list[dict[str, float]]:
     """The validations, against rollouts and against seconds of training, which leave validation out."""
     points, validating = [], 0.0
     for line in log:
@@ -118,23 +136,31 @@ def compare(options: Options) -> dict[str, Any]:
     os.environ["OMP_NUM_THREADS"] = "1"
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         runs = {(method, seed): out / f"{method}-{seed}" for seed in options.seeds for method in METHODS}
-        flags = [f"{METHODS[method]} --seed {seed} {options.flags}" for method, seed in runs]
+        flags = [f"{BASE} {METHODS[method]} --seed {seed} {options.flags}" for method, seed in runs]
         logs = dict(zip(runs, pool.map(train, runs.values(), flags), strict=True))
         baseline = pool.submit(test, "demo", out / "demo.test", options.rows)
         tests = {run: pool.submit(test, str(f), f.with_suffix(".test"), options.rows) for run, f in runs.items()}
         folders = {name: out / re.sub(r"\W+", "-", name) for name in ABLATIONS if options.ablations}
         ablations = {
-            name: pool.submit(train, folder, f"{SHORT} {ABLATIONS[name]} --seed {options.seeds[0]} {options.flags}")
+            name: pool.submit(train, folder, f"{SHORT} --seed {options.seeds[0]} {options.flags} {ABLATIONS[name]}")
             for name, folder in folders.items()
         }
         for (method, seed), job in tests.items():
-            log, scores = logs[method, seed], job.result()
-            first, second = (differences("test.lst", *pair) for pair in zip(scores, baseline.result(), strict=True))
-            results["methods"][method][seed] = {"curve": curve(log), "test": first | {"second": second["error"]}}
+            change = on_test(job.result(), baseline.result())
+            results["methods"][method][seed] = {"curve": curve(logs[method, seed]), "test": change}
+        means = {method: average([tests[method, seed].result() for seed in options.seeds]) for method in METHODS}
+        results["means"] = {f"{method}, mean": on_test(means[method], baseline.result()) for method in METHODS}
+        results["means"]["sde less gaussian"] = on_test(means["sde"], means["gaussian"])
         for name, ablation in ablations.items():
             rollouts, progress = ablation.result()[-1]["rollouts"], Run(folders[name]).restore()[0]
-            change = differences("valid.lst", progress.latest, progress.scores[0])
-            results["ablations"][name] = {"rollouts": rollouts, "valid": change}
+            if not results["ablations"]:
+                usual = progress.latest
+            apart = differences("valid.lst", progress.latest, usual)
+            results["ablations"][name] = {
+                "rollouts": rollouts,
+                "valid": differences("valid.lst", progress.latest, progress.scores[0]),
+                "differs": [key for key, (_, _, low, high) in apart.items() if not low <= 0 <= high],
+            }
     return results
 
 

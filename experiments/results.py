@@ -36,19 +36,21 @@ def cell(key: str, value: float, sign: str = "") -> str:
     )
 
 
-def table(rows: dict[str, dict[str, list[float]]]) -> str:
-    """The baseline, then each row's difference from it and half the width of the 95% interval."""
+def table(rows: dict[str, dict[str, list[float]]], bold: dict[str, list[str]]) -> str:
+    """The baseline, then each row's difference and half the width of its 95% interval."""
     first = next(iter(rows.values()))
     keys = [key for key in COLUMNS if key in first]
     lines = [["", *(COLUMNS[key] for key in keys)], ["---"] * (1 + len(keys))]
     lines.append(["before", *(cell(key, first[key][0]) for key in keys)])
     for name, row in rows.items():
         changes = ((key, row[key][1] - row[key][0], (row[key][3] - row[key][2]) / 2) for key in keys)
-        lines.append([name, *(f"{cell(key, change, '+')} ± {cell(key, margin)}" for key, change, margin in changes)])
+        cells = {key: f"{cell(key, change, '+')} ± {cell(key, margin)}" for key, change, margin in changes}
+        lines.append([name, *(f"**{text}**" if key in bold.get(name, []) else text for key, text in cells.items())])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def tables(results: dict[str, Any]) -> str:
     tests = {f"{m}, seed {seed}": run["test"] for m, runs in results["methods"].items() for seed, run in runs.items()}
     ablations = {name: run["valid"] for name, run in results["ablations"].items()}
-    return "\n".join(table(rows) for rows in (tests, ablations) if rows)
+    bold = {name: run.get("differs", []) for name, run in results["ablations"].items()}
+    return "\n".join(table(rows, bold) for rows in (tests | results.get("means", {}), ablations) if rows)

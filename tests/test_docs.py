@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from experiments.compare import ABLATIONS
 from files import DEMO
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -60,9 +61,10 @@ def test_the_commands_run_at_a_small_size(tmp_path):
     """Those that need only the demo's models. Lists that the user brings are stood in for by the demo's prompts."""
     shutil.copytree(DEMO, tmp_path / "demo")
     shutil.copytree(DEMO / "prompts", tmp_path / "prompts")
-    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus/clean").mkdir(parents=True)
     shutil.copy(DEMO / "train.csv", tmp_path / "metadata.csv")
-    (tmp_path / "corpus/pretrain.csv").write_text((DEMO / "train.csv").read_text().replace("prompts/", "../prompts/"))
+    for name in ("corpus/pretrain.csv", "corpus/clean/pretrain.csv"):
+        (tmp_path / name).write_text((DEMO / "train.csv").read_text().replace("prompts/", f"{tmp_path}/prompts/"))
     pages = [ROOT / "README.md", *(ROOT / f"docs/{n}.md" for n in ("training", "evaluation", "checkpoints", "demo"))]
     ran = []
     for script, *arguments in (command for page in pages for command in commands(page)):
@@ -77,9 +79,10 @@ def test_the_commands_run_at_a_small_size(tmp_path):
 @pytest.mark.slow
 def test_the_comparison_runs_and_then_skips_what_is_complete(tmp_path):
     command = [sys.executable, "-m", "experiments.compare", "--out", tmp_path, "--seeds", "1", "--rows", "4"]
-    command += ["--no-ablations", f"--flags={SMALL_RUN}"]
+    command += [f"--flags={SMALL_RUN}"]
     subprocess.run(command, cwd=ROOT, check=True)
     log = (tmp_path / "sde-1.log").read_bytes()
     subprocess.run(command, cwd=ROOT, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert (tmp_path / "sde-1.log").read_bytes() == log
-    assert "gaussian, seed 1" in (tmp_path / "tables.md").read_text("utf-8") and (tmp_path / "comparison.png").exists()
+    rows = re.findall(r"(?m)^\| (\w.*?) \|", (tmp_path / "tables.md").read_text("utf-8"))
+    assert {"gaussian, seed 1", "sde less gaussian", *ABLATIONS} <= set(rows) and (tmp_path / "comparison.png").exists()
