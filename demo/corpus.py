@@ -3,8 +3,8 @@
     pip install -e ".[corpus]"
     python demo/corpus.py --out corpus
 
-Three Piper voices, each played at several speeds, read phrases from a closed vocabulary. As in
-scraped speech, four in five pretraining recordings have background noise, each by its own coin, so
+Three Piper voices, each played at several speeds, read phrases from a closed vocabulary. In a second
+copy, as in scraped speech, four in five recordings have background noise, each by its own coin, so
 a clean prompt does not tell the model whether to speak cleanly. That is the room left for GRPO.
 """
 
