@@ -65,7 +65,7 @@ class Voice:
         """A waveform at 22,050 Hz. If `regular`, each word fills the slot that the model will give it."""
         [phonemes] = self.piper.phonemize(text)
         ids = self.piper.phonemes_to_ids(phonemes)  # a start mark, phonemes and an end mark, with a blank between each
-        inputs = {"input": [ids], "input_lengths": [len(ids)], "scales": np.float32([0.3, 1.15, 0])}
+        inputs = {"input": [ids], "input_lengths": [len(ids)], "scales": np.array([0.3, 1.15, 0], "float32")}
         frames = np.ceil(self.timing.run(None, inputs)[0].ravel())
         frames[:2], frames[-3:] = 2, 2  # the silence at each end
         if regular:
@@ -73,7 +73,9 @@ class Voice:
             slots = np.array(shares(len(text.split()))) * frames.sum() / sum(shares(len(words)))
             scaled = np.concatenate([word * slot / word.sum() for word, slot in zip(words, slots, strict=True)])
             frames = np.diff(scaled.cumsum().round(), prepend=0).clip(min=1)
-        return torch.from_numpy(self.sound.run(None, inputs | {"durations": np.float32([[frames]])})[0].ravel())
+        return torch.from_numpy(
+            self.sound.run(None, inputs | {"durations": np.array([[frames]], "float32")})[0].ravel()
+        )
 
 
 def at_speed(wave: Tensor, percent: int) -> Tensor:

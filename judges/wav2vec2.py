@@ -11,9 +11,8 @@ from pathlib import Path
 import torch
 from einops import rearrange
 from torch import Tensor
-from torch.nn.functional import batch_norm, conv2d, gelu, layer_norm, linear
+from torch.nn.functional import batch_norm, conv2d, gelu, layer_norm, linear, scaled_dot_product_attention
 
-from backbones.dit import attend
 from files import fastest_precision
 from judges.runtime import read_weights
 
@@ -77,7 +76,9 @@ class Wav2Vec2:
             rearrange(self.linear(x, f"{layer}.attention.{part}_proj"), "g t (h d) -> g h t d", h=heads)
             for part in "qkv"
         )
-        return self.linear(rearrange(attend(q, k, v), "g h t d -> g t (h d)"), f"{layer}.attention.out_proj")
+        short = x.shape[1] <= 256  # plain products are faster; on long clips their bfloat16 rounding changes words
+        mixed = (q @ k.mT * q.shape[3] ** -0.5).softmax(3) @ v if short else scaled_dot_product_attention(q, k, v)
+        return self.linear(rearrange(mixed, "g h t d -> g t (h d)"), f"{layer}.attention.out_proj")
 
     def feed_forward(self, x: Tensor, layer: str) -> Tensor:
         x = gelu(self.linear(x, f"{layer}.feed_forward.intermediate_dense"))
