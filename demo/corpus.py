@@ -70,7 +70,8 @@ class Voice:
         frames[:2], frames[-3:] = 2, 2  # the silence at each end
         if regular:
             words = np.split(frames, [2 * i + 3 for i, phoneme in enumerate(phonemes) if phoneme == " "])
-            slots = np.array(shares(len(text.split()))) * frames.sum() / sum(shares(len(words)))
+            parts = np.array(shares(len(text.split())))
+            slots = parts * frames.sum() / parts.sum()
             scaled = np.concatenate([word * slot / word.sum() for word, slot in zip(words, slots, strict=True)])
             frames = np.diff(scaled.cumsum().round(), prepend=0).clip(min=1)
         return torch.from_numpy(

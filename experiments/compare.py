@@ -27,8 +27,9 @@ ROOT = Path(__file__).parents[1]
 METHODS = {"sde": "--method sde --learning-rate 2e-4", "gaussian": "--method gaussian --learning-rate 2e-4"}
 BASE = "--model demo"  # stated, so that a run on other weights is refused, not reused
 SHORT = "--iterations 8"  # the ablations' budget
+USUAL = "sde, defaults"  # the ablation that the others are compared with
 ABLATIONS = {
-    "sde, defaults": "",
+    USUAL: "",
     "another seed": "--seed 0",
     "noise level 0.1": "--noise-level 0.1",
     "no guidance in rollouts": "--rollout-guidance 0",
@@ -111,9 +112,10 @@ def on_test(after: list[Rows], before: list[Rows]) -> dict[str, list[float]]:
 
 def average(tests: list[list[Rows]]) -> list[Rows]:
     """Each row's mean scores over several runs."""
+    from evaluation import LABELS
 
     def mean(*rows: dict[str, Any]) -> dict[str, Any]:
-        return rows[0] | {key: fmean(row[key] for row in rows) for key in ("error", "similarity", "p835", "p808")}
+        return rows[0] | {key: fmean(row[key] for row in rows) for key in LABELS}
 
     return [list(map(mean, *runs)) for runs in zip(*tests, strict=True)]
 
@@ -151,13 +153,12 @@ def compare(options: Options) -> dict[str, Any]:
         means = {method: average([tests[method, seed].result() for seed in options.seeds]) for method in METHODS}
         results["means"] = {f"{method}, mean": on_test(means[method], baseline.result()) for method in METHODS}
         results["means"]["sde less gaussian"] = on_test(means["sde"], means["gaussian"])
-        for name, ablation in ablations.items():
-            rollouts, progress = ablation.result()[-1]["rollouts"], Run(folders[name]).restore()[0]
-            if not results["ablations"]:
-                usual = progress.latest
-            apart = differences("valid.lst", progress.latest, usual)
+        rollouts = {name: job.result()[-1]["rollouts"] for name, job in ablations.items()}
+        ends = {name: Run(folder).restore()[0] for name, folder in folders.items()}
+        for name, progress in ends.items():
+            apart = differences("valid.lst", progress.latest, ends[USUAL].latest)
             results["ablations"][name] = {
-                "rollouts": rollouts,
+                "rollouts": rollouts[name],
                 "valid": differences("valid.lst", progress.latest, progress.scores[0]),
                 "differs": [key for key, (_, _, low, high) in apart.items() if not low <= 0 <= high],
             }
