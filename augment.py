@@ -1,22 +1,19 @@
 """Hard texts: the three repetitions of FlowTTS-GRPO's section 2.5, which tempt a model to skip or to loop.
 
-The paper edits Chinese, and says a sentence "multiple times". We edit English too, and say it two or three times.
+The paper edits Chinese, and says a sentence "multiple times". We edit any language, and say it two or three times.
 """
 
 import random
-import re
 
-import rjieba
-
-UNSPACED = ("zh", "ja")
-WORD = re.compile(r"(\w+(?:[-'’.,:]\w+)*)")  # "don't" and "1,000" are one word each
+from plumbing.text import UNSPACED, has_words, words
 
 
 def repeat_words(text: str, language: str, times: list[int], rng: random.Random) -> str:
     """Picks a different word for each entry of `times`, and says it that often. Punctuation is never picked."""
-    pieces = rjieba.cut(text) if language in UNSPACED else WORD.split(text)
-    words = [i for i, piece in enumerate(pieces) if any(map(str.isalnum, piece))]
-    for i, n in zip(rng.sample(words, min(len(times), len(words))), times, strict=False):
+    pieces = words(text, language)  # and what lies between them
+    places = [i for i, piece in enumerate(pieces) if has_words(piece)]
+    picked = rng.sample(places, min(len(times), len(places)))
+    for i, n in zip(picked, times, strict=False):
         gap = "" if language in UNSPACED and not pieces[i].isascii() else " "
         pieces[i] = gap.join([pieces[i]] * n)
     return "".join(pieces)
@@ -34,7 +31,8 @@ def sparse_multiword_repetition(text: str, language: str, rng: random.Random) ->
 
 def global_sentence_repetition(text: str, language: str, rng: random.Random) -> str:
     """GSR: the whole sentence. 克隆音色与风格 -> 克隆音色与风格，克隆音色与风格"""
-    clause = text.rstrip(" .,;:!?…。，、；：！？") + ("，" if language in UNSPACED else ", ")
+    comma = "，" if language in ("zh", "yue", "ja") else ", "
+    clause = text.rstrip(" .,;:!?…。，、；：！？।॥؟۔") + comma
     return clause * rng.randint(1, 2) + text
 
 

@@ -4,36 +4,27 @@ The model hears the prompt and its transcript, and goes on talking. It does so o
 time, since it was trained on clips of at most 30 s.
 """
 
-from __future__ import annotations
-
-import itertools
-import math
-import re
-import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import torch
 import tyro
+from tqdm import tqdm
 
-from data import Example, Recording, language_of, size
-from files import one_line_errors, read_audio, write_audio
-from lists import Unreadable, check_language, check_text, read_lines
-from options import RECIPES, SamplerOptions, at_least, require
+from plumbing.data import Example, Recording, pace
+from plumbing.devices import describe, out_of_memory
+from plumbing.files import check_audio, one_line_errors, read_audio, write_audio
+from plumbing.formats import read_lines
+from plumbing.lists import Unreadable, check_text
+from plumbing.models import find_model
+from plumbing.options import MOST_STEPS, RECIPES, SamplerOptions, at_least, at_most, require
+from plumbing.text import full_stop, guess_languages, language_code, script_of, sentences
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-PROMPT_SECONDS = (0.5, 25.0)
+SHORTEST_PROMPT, LONGEST_PROMPT = 0.5, 25.0  # seconds
+LONGEST_TEXT = 50_000  # characters: about an hour of English
 PASS_SECONDS = 22.0  # of the prompt and one piece together, but a piece may always last 5 s
+DEMO_BYTES = 130  # of one piece: the demo was trained on at most 9 s
 PAUSE = 0.15  # seconds between pieces
-NOT_ABBREVIATED = r"(?<!\b[A-Za-z])(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)(?<!\bProf)"
-BREAKS = [  # best first: after a sentence, a clause, a word, a character
-    rf"""(?:{NOT_ABBREVIATED}\.|[!?…])["'”’)]*\s+|[。！？]+[”’」』）]*""",
-    r"[,;:]\s+|[，；：、—]",
-    r"\s+",
-    r".",
-]
 
 
 @dataclass(kw_only=True)
@@ -43,15 +34,15 @@ class Options(SamplerOptions):
     prompt: Path
     """The voice: 0.5 to 25 s of WAV, FLAC, MP3 or Ogg. It is used whole."""
     prompt_text: str | None = None
-    """All that the prompt says. Left out, it is transcribed."""
+    """All that the prompt says. Left out, it is transcribed. The demo does not read it."""
     text: str | None = None
-    """What to say. It may be long."""
+    """What to say. Up to 50,000 characters."""
     text_file: Path | None = None
     """What to say, from a UTF-8 file."""
     out: Path = Path("speech.wav")
     """A .wav, .flac, .mp3 or .ogg file."""
     asr: str | None = None
-    """Transcribes the prompt. Left out, the demo's recogniser for the demo, and otherwise openai/whisper-small."""
+    """Transcribes the prompt. Left out, openai/whisper-small, or wav2vec2 for a former demo."""
     prompt_language: str | None = None
     """A code such as en or zh, for transcribing. Left out, Whisper detects it; others take the text's."""
     seed: int = 0
@@ -60,6 +51,7 @@ class Options(SamplerOptions):
     def check(self) -> None:
         require((self.text is None) != (self.text_file is None), "give either --text or --text-file")
         at_least(self, steps=1, guidance=0)
+        at_most(self, steps=MOST_STEPS)
         require(abs(self.seed) < 2**62, "--seed is too large")
         is_audio = self.out.suffix.lower() in (".wav", ".flac", ".mp3", ".ogg") and not self.out.is_dir()
         require(is_audio, "--out must name a .wav, .flac, .mp3 or .ogg file")
@@ -68,80 +60,63 @@ class Options(SamplerOptions):
         require(not (out.exists() and out.samefile(self.prompt)), "--out is the prompt; choose another name")
 
 
-def has_words(text: str) -> bool:
-    return any(map(str.isalnum, text))
+def read_text(options: Options) -> str:
+    if not options.text_file:
+        return check_text(options.text or "", "text", None, LONGEST_TEXT)
+    too_long = options.text_file.is_file() and options.text_file.stat().st_size > 4 * LONGEST_TEXT
+    require(not too_long, f"{options.text_file} is too long; the limit is {LONGEST_TEXT:,} characters")
+    return check_text(" ".join(line for _, line in read_lines(options.text_file)), "text", None, LONGEST_TEXT)
 
 
-def split(text: str, room: float, level: int = 0) -> list[str]:
-    """Sentences, cut further where one is over `room` bytes. Nothing is lost: the pieces add up to the text."""
-    ends = [0, *(match.end() for match in re.finditer(BREAKS[level], text)), len(text)]
-    pieces: list[str] = []
-    for start, end in itertools.pairwise(ends):
-        part = text[start:end]
-        for piece in [part] if size(part) <= room else split(part, room, level + 1):
-            last = pieces.pop() if pieces else ""
-            wanted = level > 0 or min(size(last), size(piece)) < 10  # "No." is said badly alone
-            join = (wanted and size(last + piece) <= room) or not (has_words(last) and has_words(piece))
-            pieces += [last + piece] if join else [last, piece]
-    return pieces
+def transcribe(options: Options, asr: str, text: str) -> str:
+    """Told the wrong language, Whisper translates. So unless the prompt's is stated, it detects its own."""
+    from plumbing.judges import load_recogniser
+    from plumbing.judges.sources import find_recogniser, recogniser_for
+    from plumbing.judges.whisper_models import Whisper
 
-
-def transcribe(wave: Tensor, asr: str, language: str, detect: bool) -> str:
-    """Told the wrong language, Whisper translates. So where `language` is a guess, it detects its own."""
-    import torch
-
-    from judges import load_recogniser
-    from judges.sources import find_recogniser, recogniser_for
-    from judges.whisper_models import Whisper
-
-    if detect:
-        kind, path = find_recogniser(recogniser_for(asr, language), language)
+    wave, _ = read_audio(options.prompt, 16_000)
+    if options.prompt_language:
+        language = language_code(options.prompt_language)
+    else:
+        likely = options.language or script_of(text)
+        kind, path = find_recogniser(recogniser_for(asr, likely), likely)
         if kind == "whisper":
             whisper = Whisper(path, torch.device("cpu"), fast=False).model
             return whisper.transcribe(wave, temperature=0.0, fp16=False, without_timestamps=True)["text"].strip()
+        language = options.language or guess_languages([text])[0]
     return load_recogniser(asr, "cpu")(wave[None], language)[0]
 
 
-def read_prompt(options: Options, language: str, asr: str, unreadable: Unreadable) -> Recording:
-    wave, rate = read_audio(options.prompt, 16_000)
-    seconds, (shortest, longest) = len(wave) / rate, PROMPT_SECONDS
-    advice = f"a prompt is used whole, so give one of {shortest:g} to {longest:g} s"
-    require(shortest <= seconds <= longest, f"{options.prompt} lasts {seconds:.1f} s; {advice}")
-    require(1e-5 < wave.std() < math.inf, f"{options.prompt} is silent or damaged; give a recording of speech")
-
+def read_prompt(options: Options, seconds: float, text: str, asr: str, unreadable: Unreadable) -> Recording:
     said, what = options.prompt_text, "--prompt-text"
     if said is None:
-        stated = options.prompt_language
-        said = transcribe(wave, asr, check_language(stated or language, ""), detect=not stated)
+        said, what = transcribe(options, asr, text), "transcript (give your own with --prompt-text)"
         print(f"The prompt was heard as: {said}")
-        what = "transcript (give your own with --prompt-text)"
     said = check_text(said, what, unreadable)
+    language = options.prompt_language or options.language or script_of(said)
+    prompt = Recording(options.prompt, said, language, seconds)
     mismatch = f"the {what} cannot be {seconds:.1f} s of speech; it must hold what the prompt says, and no more"
-    require(2 <= size(said) / seconds <= 100, mismatch)  # bytes a second; speech has about 15
-    stop = "." if said[-1].isascii() else "。"
-    said += stop * (said[-1].isalnum() and not unreadable(stop))  # or the text would continue the prompt's sentence
-    return Recording(options.prompt, said, language_of(said), seconds)
+    require(2 <= pace(prompt) <= 100, mismatch)  # bytes a second; speech has about 15
+    return replace(prompt, text=said + full_stop(said))  # or the text would continue the prompt's sentence
 
 
 def speak(options: Options) -> None:
     options.check()
-    written = [line for _, line in read_lines(options.text_file)] if options.text_file else [options.text or ""]
-    text = unicodedata.normalize("NFC", " ".join(" ".join(written).split()))
-    require(has_words(text), "the text has no words")
-
-    import torch
-    from tqdm import tqdm
-
-    from runs import find_model
+    options.language = options.language and language_code(options.language)
+    text = read_text(options)
+    seconds = check_audio(options.prompt, SHORTEST_PROMPT, LONGEST_PROMPT)
 
     found = find_model(options)
-    unknown = found.source.unreadable(text)
-    require(not unknown, f"the text has tokens outside the model's vocabulary: {' '.join(map(repr, unknown))}")
+    check_text(text, "text", found.source.unreadable, LONGEST_TEXT)
     asr = options.asr or (RECIPES["demo"]["asr"] if found.is_demo else "openai/whisper-small")
-    prompt = read_prompt(options, language_of(text), asr, found.source.unreadable)
-    room = size(prompt.text) / prompt.seconds * max(PASS_SECONDS - prompt.seconds, 5)  # at the prompt's pace
-    pieces = [check_text(piece, "text", None) for piece in split(text, room)]
-    examples = [Example(str(i), prompt, piece, language_of(piece)) for i, piece in enumerate(pieces)]
+    if found.reads_transcript:
+        prompt = read_prompt(options, seconds, text, asr, found.source.unreadable)
+        room = pace(prompt) * max(PASS_SECONDS - prompt.seconds, 5)  # in bytes
+    else:
+        prompt, room = Recording(options.prompt, "", seconds=seconds), DEMO_BYTES
+    examples = []
+    for i, piece in enumerate(sentences(text, room)):
+        examples.append(Example(str(i), prompt, check_text(piece, "text", None), options.language or script_of(piece)))
 
     model = found.load()
     model.prepare(examples)
@@ -150,13 +125,15 @@ def speak(options: Options) -> None:
         waves.append(model.speak(example, options.seed + i, options.steps, options.guidance).cpu())
         waves.append(torch.zeros(int(PAUSE * model.sample_rate)))
     wave = torch.cat(waves[:-1])
+    require(wave.isfinite().all(), "the model's audio is not finite; check its weights and --precision")
     write_audio(options.out, wave / wave.abs().max().clamp(min=1), model.sample_rate)
-    print(f"{options.out}: {len(wave) / model.sample_rate:.1f} s")
+    print(f"{options.out}: {len(wave) / model.sample_rate:.1f} s, made on {describe(model.device, model.precision)}")
 
 
 def main() -> None:
-    with one_line_errors():
-        speak(tyro.cli(Options))
+    options = tyro.cli(Options)
+    with one_line_errors(), out_of_memory("pass a shorter --prompt, or --device cpu"):
+        speak(options)
 
 
 if __name__ == "__main__":

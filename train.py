@@ -1,51 +1,109 @@
 """Fine-tune a flow-matching text-to-speech model with GRPO.
 
-python train.py --method sde|gaussian --backbone f5 [--data metadata.csv]
+    python train.py --method sde|gaussian --backbone f5 [--data metadata.csv]
+
+`fine_tune` is the whole algorithm, and the only thing that the two papers do differently in it is `method`.
+Equation numbers are FlowTTS-GRPO's (arXiv 2606.23190). Shapes: G rollouts in a group, T frames, D mel bins, K rewards.
 """
 
-from __future__ import annotations
-
+import random
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from tqdm import tqdm
+import torch
 
-from files import UserError, one_line_errors
-from training.launch import dry_run, launch, parse_options
+from backbones.base import FlowModel
+from gaussian_head import GaussianHead
+from grpo import Method, Policy, advantages, micro_batches, rollout, step_loss
+from plumbing.arguments import parse_options
+from plumbing.draws import Draws
+from plumbing.files import one_line_errors
+from plumbing.launch import dry_run, launch
+from plumbing.monitor import Monitor
+from plumbing.options import Options
+from plumbing.weights import Weights
+from rewards import Reward, probabilistic_fusion, score, weighted_fusion, words_first
+from sde import SDE
 
-if TYPE_CHECKING:
-    from training.monitor import Monitor
-    from training.trainer import Trainer
 
-PATIENCE = 5  # iterations in a row without a finite update
+def fine_tune(
+    model: FlowModel,
+    method: Method,
+    rewards: dict[str, Reward],
+    draw: Callable[[random.Random], Any],
+    options: Options,
+    monitor: Monitor | None = None,
+) -> list[dict[str, Any]]:
+    """Train `model` in place on the examples that `draw` gives. Returns the log: a record for each iteration."""
+    monitor = monitor or Monitor(options)
+    cluster = monitor.cluster  # the processes that share the work; there may be just this one
+    draws = Draws(draw, model, options, cluster)
+    times, guidance = model.times(options.steps), options.rollout_guidance
+    reward_weights = torch.tensor([options.weights.get(name, 1.0) for name in rewards], dtype=torch.float64)  # (K,)
 
+    weights = Weights(model, method, options)  # what is trained (LoRA or everything), and a frozen copy of the start
+    # Gradients of a mean log-density are tiny, and Adam's usual epsilon would damp them.
+    optimizer = torch.optim.Adam(weights.trained.values(), eps=1e-14, fused=True)
 
-def loop(trainer: Trainer, monitor: Monitor) -> bool:
-    """Returns False if the run was told to stop before its last iteration."""
-    options, progress = trainer.options, monitor.progress
-    if not progress.metrics:
-        monitor.record(0, {})  # validation starts from the untouched model
-    done = len(progress.metrics) - 1
-    iterations = range(done + 1, options.iterations + 1)
-    bar = tqdm(iterations, options.method, options.iterations, initial=done, disable=not trainer.cluster.is_main)
-    for iteration in bar:
-        batch = trainer.collect(iteration)  # a group of rollouts for each prompt, and their rewards
-        if batch is None:
-            return False
-        figures = trainer.learn(*batch, iteration)  # advantages, then a few clipped updates
-        del batch  # before the next one is collected
+    for iteration in monitor.iterations(weights, optimizer):
+        # 1. For each prompt and text, sample a group of rollouts from one starting noise.
+        conditions, groups, audio = {}, {}, []
+        for g, example, rng in draws.of(iteration):
+            conditions[g] = condition = model.condition(example)
+            monitor.lap("prepare")
+            noise = condition.noise(torch.Generator().manual_seed(rng.getrandbits(63)))  # (1, T, D)
+            size = weights.micro_batch(condition, cluster.size)  # rollouts in one pass of the update
+            policy = Policy(model.field(condition, guidance), method, condition.prompt_frames, size)
+            x, steps = rollout(policy, noise, times, options.group_size, rng)  # (G, T, D); for the SDE, Eq. 7
+            groups[g] = example, steps, size
+            monitor.sampled(x[:, condition.prompt_frames :])
+            audio.append((model.audio(x, condition), example))  # (G, samples)
+            monitor.lap("vocoder")
 
-        failed = figures["skipped_updates"] or figures["bad_samples"]
-        progress.idle = progress.idle + 1 if failed and not figures["updates"] else 0
-        monitor.record(iteration, figures)  # logs, and at intervals validates and saves
-        bar.set_postfix(figures["reward"])
-        if progress.idle >= PATIENCE:
-            raise UserError(
-                f"rewards or gradients were not finite for {PATIENCE} iterations in a row; "
-                "try a lower --learning-rate or --precision float32"
-            )
-    return True
+        # 2. Score the audio, fuse the rewards into one, and compare each rollout with the rest of its group.
+        scores = cluster.stack(score(rewards, audio))  # (groups, G, K)
+        monitor.lap("reward")
+        if options.fusion == "probabilistic":
+            fused = probabilistic_fusion(scores, reward_weights, random.Random(f"{options.seed} {iteration}"))
+        else:
+            fused = weighted_fusion(scores, reward_weights, divide_by_std=options.fusion == "weighted")  # Eq. 12
+        if options.words_first and "content" in rewards:
+            fused = words_first(fused, scores[..., list(rewards).index("content")])
+        advantage = advantages(fused)  # (groups, G), Eq. 9; NaN for a tied group or a failed rollout
+
+        # 3. Make the random steps of the better rollouts more likely. Each update takes its own share of the groups.
+        decay = (iteration - 1) / max(options.decay, options.iterations)
+        optimizer.param_groups[0]["lr"] = options.learning_rate * (1 - decay)
+        for share in torch.arange(options.groups).tensor_split(options.updates):
+            rollouts = int(advantage[share].isfinite().sum())
+            if rollouts == 0:
+                continue  # nothing to learn from
+            batches = []
+            for g, (example, steps, size) in groups.items():
+                if g in share:
+                    batches += [(g, example, step, a) for step, a in micro_batches(steps, advantage[g], size)]
+
+            for g, example, step, a in cluster.even_out(batches):  # a random step of some rollouts, and their advantage
+                if g not in conditions:  # another process sampled this group
+                    conditions[g] = model.condition(example)
+                condition, step, a = conditions[g], step.to(model.device), a.to(model.device)
+                policy = Policy(model.field(condition, guidance), method, condition.prompt_frames)
+                reference = weights.reference(condition) if options.beta else None  # the policy before training
+                loss, kl, clipped = step_loss(policy, reference, step, a, options.clip, options.beta)  # Eq. 10
+                (loss.sum() / step.window / rollouts).backward()  # adds up to the mean over steps and rollouts
+                monitor.count(kl, clipped, step.window)
+
+            gradients = cluster.add_up(weights.gradients())
+            finite = bool(torch.nn.utils.get_total_norm(gradients).isfinite())
+            if finite:
+                optimizer.step()
+                weights.merge_adapters()
+            optimizer.zero_grad()
+            monitor.updated(finite)
+
+        monitor.record(iteration, list(rewards), scores, advantage)  # log, and at intervals validate and save
+    return monitor.log
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -53,13 +111,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options = parse_options(sys.argv[1:] if arguments is None else arguments)
         if options.dry_run:
             return dry_run(options)
-        with launch(options) as (trainer, monitor):
-            with trainer.cluster.stop_on_signals():
-                finished = loop(trainer, monitor)
-                monitor.save()
-            if not finished:
-                sys.exit(f"stopped and saved; continue with --resume --out {monitor.run.folder}")
-            monitor.finish()
+        with launch(options) as job:  # checks the options and the data, then loads the models
+            method: Method
+            if options.method == "sde":
+                method = SDE(options.noise_level, options.window, options.window_start)
+            else:
+                sizes = job.model.width, job.model.mels
+                method = GaussianHead(*sizes, options.head_steps, options.head_temperature, options.head_start)
+                job.start_head(method)
+            fine_tune(job.model, method, job.rewards, job.draw, options, job.monitor)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from backbones.base import Backbone, Condition
 from backbones.cosyvoice3_tokens import SpeechTokens
 from backbones.dit import DiT
 from backbones.hift import HOP, RATE, Conv, HiFT
-from data import Example, Recording
-from files import atomic, read_audio
+from plumbing.data import Example, Recording
+from plumbing.files import atomic, read_audio
 
 MELS, N_FFT = 80, 1920
 ESTIMATOR = "decoder.estimator."  # where flow.pt keeps the DiT

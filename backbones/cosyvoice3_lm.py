@@ -41,10 +41,12 @@ def draw(logits: Tensor, said: list[int], generator: torch.Generator) -> int:
     """Repetition-aware sampling (VALL-E 2): top-k 25 and top-p 0.8, but a repeat is drawn again from all the rest."""
     p = logits.softmax(0)
     top, ids = p.topk(25)
-    token = int(ids[top[top.cumsum(0) - top < 0.8].multinomial(1, generator=generator)])
+    nucleus = top[top.cumsum(0) - top < 0.8]
+    token = int(ids[nucleus.multinomial(1, generator=generator)])
     if token not in said[-10:]:
         return token
-    return int(logits.index_fill(0, torch.tensor(token), -torch.inf).softmax(0).multinomial(1, generator=generator))
+    others = logits.index_fill(0, torch.tensor(token), -torch.inf).softmax(0)
+    return int(others.multinomial(1, generator=generator))
 
 
 def shorten_silences(tokens: list[int]) -> list[int]:
@@ -54,15 +56,15 @@ def shorten_silences(tokens: list[int]) -> list[int]:
 
 class LanguageModel(nn.Module):
     def __init__(self, folder: Path) -> None:
-        """`folder` holds Qwen2's configuration and tokenizer. The weights are empty, to be assigned."""
+        """`folder` holds Qwen2's configuration and tokenizer."""
         super().__init__()
         self.tokenizer = load_tokenizer(folder)
         config = Qwen2Config.from_json_file(folder / "config.json")
-        with torch.device("meta"):
-            self.qwen = Qwen2Model(config)
-            self.speech_embedding = nn.Embedding(CODES + 200, config.hidden_size)
-            self.llm_decoder = nn.Linear(config.hidden_size, CODES + 200, bias=False)
-        self.qwen.rotary_emb = type(self.qwen.rotary_emb)(config)  # its table is not in the checkpoint
+        self.qwen = Qwen2Model(config)
+        self.speech_embedding = nn.Embedding(CODES + 200, config.hidden_size)
+        self.llm_decoder = nn.Linear(config.hidden_size, CODES + 200, bias=False)
+        with torch.device("cpu"):  # no checkpoint holds this table, so it is real even if the rest is built empty
+            self.qwen.rotary_emb = type(self.qwen.rotary_emb)(config)
 
     def opening(self, prompt_text: str, text: str, prompt: list[int]) -> Tensor:
         """Start, both texts, task, the prompt's speech tokens: (L, W)."""

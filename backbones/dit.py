@@ -111,7 +111,8 @@ class DiT(nn.Module):
         super().__init__()
         self.mels, self.heads, self.rotary_heads = mels, heads, rotary_heads or heads
         self.checkpointing = False
-        self.known_times: dict[float, list[Tensor]] | None = None
+        self.frozen = False
+        self.known_times: dict[float, list[Tensor]] = {}
         time_mlp = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
         self.time_embed = nn.ModuleDict({"time_mlp": time_mlp})
         self.input_embed = nn.ModuleDict(
@@ -131,25 +132,29 @@ class DiT(nn.Module):
 
     def embed_time(self, t: Tensor) -> list[Tensor]:
         """Shifts, scales and gates for each block and the output. t: (1,) or (G,)."""
-        angles = 1000 * t[:, None, None] * frequencies(128, 127).to(t.device)
+        angles = 1000 * t[:, None, None] * frequencies(128, 127).to(t.device, non_blocking=True)
         c = F.silu(self.time_embed["time_mlp"](torch.cat([angles.sin(), angles.cos()], -1)))
         return [linear(c).float() for linear in self.modulators()]
 
     def at_time(self, t: float) -> list[Tensor]:
-        known = {} if self.known_times is None else self.known_times
-        if t not in known:
-            known[t] = self.embed_time(torch.tensor([t], device=self.proj_out.weight.device))
-        return known[t]
+        if t in self.known_times:
+            return self.known_times[t]
+        time = self.embed_time(torch.full((1,), t, device=self.proj_out.weight.device))
+        if self.frozen:
+            self.known_times[t] = time
+        return time
 
-    def freeze(self, precision: torch.dtype) -> "DiT":
-        """Fix all weights but adapters, so that the blocks are cast once and each time is embedded once."""
-        for name, parameter in self.named_parameters():
-            if ".lora_" not in name:
-                parameter.requires_grad_(False)
-                if ".attn." in name or ".ff." in name:
-                    parameter.data = parameter.data.to(precision)
-        self.known_times = {}
-        return self
+    def freeze(self, precision: torch.dtype) -> DiT:
+        """Fix the weights, so that the blocks are cast once, and each time and context is embedded once."""
+        for layer in self.block_layers().values():
+            layer.to(precision)
+        self.frozen = True
+        return self.requires_grad_(False)
+
+    def block_layers(self) -> dict[str, nn.Module]:
+        """The linear layers of every block's attention and feed-forward part, by name."""
+        linear = {name: layer for name, layer in self.named_modules() if isinstance(layer, nn.Linear)}
+        return {name: layer for name, layer in linear.items() if ".attn." in name or ".ff." in name}
 
     def embed_context(self, context: Tensor) -> Tensor:
         """The context's share of the input layer: (1 or G, T, context) -> (1 or G, T, W)."""

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from backbones.base import Backbone, Condition
 from backbones.dit import DiT, frequencies
 from backbones.f5_text import shares, stretch, tokenize, words
-from data import Example, Recording
-from files import atomic, read_audio
+from plumbing.data import Example, Recording
+from plumbing.files import atomic, read_audio, resample
 
 LOUDNESS = 0.1  # quieter prompts are raised to this RMS
 SHORTEST = 0.5  # seconds of generated speech, however short the text
@@ -50,7 +50,7 @@ class Config:
     hop: int = 256
     mels: int = 100
     mel_floor: float = 1e-5
-    vocoder: str = "vocos"  # or "griffin-lim"
+    vocoder: str = "vocos"  # the demo's is "source-filter", and the former demos' "griffin-lim"
     steps: int = 32
     guidance: float = 2.0
 
@@ -115,14 +115,14 @@ class F5(Backbone):
         """A recording's mel at the model's loudness, and the gain that takes audio back to the recording's."""
         wave, rate = read_audio(recording.audio)
         gain = min(1.0, max(wave.square().mean().sqrt().item(), 1e-6) / LOUDNESS)
-        return self.mel(torchaudio.functional.resample(wave / gain, rate, self.sample_rate)), gain
+        return self.mel(resample(wave / gain, rate, self.sample_rate)), gain
 
     def encode(self, *parts: tuple[str, int]) -> Tensor:
         """Token ids for consecutive (text, frames) parts. An unknown token becomes a space, as upstream's does."""
         if self.config.stretch_text:
             tokens = [token for text, frames in parts for token in stretch(text, frames, self.config.word_slots)]
         else:
-            tokens = tokenize("".join(text for text, _ in parts))
+            tokens = tokenize("".join(text for text, _ in parts), self.ids)
         return torch.tensor([self.ids.get(token, 1) for token in tokens], device=self.device)
 
     def condition(self, example: Example) -> Condition:

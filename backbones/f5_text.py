@@ -1,6 +1,8 @@
 """F5-TTS's tokens: one per character, with Chinese as toned pinyin syllables."""
 
 import itertools
+import unicodedata
+from collections.abc import Container
 
 import rjieba
 
@@ -17,7 +19,21 @@ def pinyin(text: str) -> list[str]:
     return lazy_pinyin(text, style=Style.TONE3, tone_sandhi=True)
 
 
-def tokenize(text: str) -> list[str]:
+def known_syllable(character: str, syllable: str, known: Container[str]) -> str:
+    """pypinyin 0.55 reads the 个 of 这个 as a toneless "ge", where the official models learned "ge4"."""
+    from pypinyin import Style
+    from pypinyin import pinyin as readings
+
+    if syllable in known:
+        return syllable
+    for reading in readings(character, style=Style.TONE3, heteronym=True)[0]:
+        if reading in known and reading.rstrip("1234") == syllable.rstrip("1234"):
+            return reading
+    return syllable
+
+
+def tokenize(text: str, known: Container[str] | None = None) -> list[str]:
+    """Upstream's tokens. Given the vocabulary, a syllable that it lacks takes another of its character's tones."""
     tokens: list[str] = []
     for word in rjieba.cut(text.translate(PLAIN_PUNCTUATION)):
         if word.isascii():
@@ -25,11 +41,27 @@ def tokenize(text: str) -> list[str]:
                 tokens.append(" ")
             tokens += word
             continue
-        whole = len(word.encode()) == 3 * len(word)  # tone sandhi needs the whole word
-        sounds = pinyin(word) if whole else [pinyin(c)[0] if is_han(c) else c for c in word]
+        if len(word.encode()) == 3 * len(word):
+            sounds = pinyin(word)  # tone sandhi needs the whole word
+        else:
+            sounds = [pinyin(character)[0] if is_han(character) else character for character in word]
         for character, sound in zip(word, sounds, strict=False):
-            tokens += [" ", sound] if is_han(character) else [sound]
+            if is_han(character):
+                tokens += [" ", known_syllable(character, sound, known) if known else sound]
+            else:
+                tokens.append(sound)
     return tokens
+
+
+def is_pause(token: str) -> bool:
+    """Punctuation that is not read out. Outside the vocabulary it becomes a space, and no speech is lost."""
+    return all(c in "~～" or (unicodedata.category(c)[0] == "P" and c not in "%％‰&＆@＠#＃§") for c in token)
+
+
+def unknown_tokens(text: str, known: Container[str], exact: bool = False) -> list[str]:
+    """The tokens whose speech the model would miss, or if `exact`, all of upstream's that it lacks."""
+    tokens = dict.fromkeys(tokenize(text, None if exact else known))
+    return [token for token in tokens if token not in known and (exact or not is_pause(token))]
 
 
 def words(text: str) -> list[list[str]]:

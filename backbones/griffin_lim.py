@@ -1,4 +1,7 @@
-"""The demo's vocoder: Griffin-Lim, which has no weights to train or to download."""
+"""Griffin-Lim, the vocoder of the demos of versions 0.1 and 0.2. It has no weights.
+
+It takes half the time of torchaudio's, and starts from fixed phases without touching the global generator.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -1,21 +1,20 @@
 """Our speed beside the stock packages', on the same weights, lengths and threads: python -m experiments.benchmark
 
 Each side runs in a fresh process, one after another, so that peak memory is its own. `timings.py` has the measurements,
-and `upstream.py` the packages that they need.
+and `upstream.py` the packages that they need. `against.py` compares whole commands with another checkout's.
 """
-
-from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import tyro
 
-from files import fastest_precision, one_line_errors
-from options import require
+from plumbing.files import fastest_precision, one_line_errors
+from plumbing.options import require
 
 if TYPE_CHECKING:
     from experiments.timings import Cost, Setup
@@ -28,10 +27,14 @@ NOTES = """
   vocoder and rewards. Peak memory is that of our whole process (on a GPU, of its tensors), without them too.
 - F5R-TTS's recipe is not run whole: a forward and a backward of PyPI's network are timed in float32 and multiplied, by
   116 and by 6.7. Its dropout and optimiser are left out, in its favour.
-- At full size the weights are random, and ours is scaled up too: training from a group of one micro-batch and 2 or 3
+- At full size the weights are random, and ours is scaled up too: training from a group of 2 and 2 or 3
   steps, by the passes counted in each phase; sampling, on both sides, from 2 steps.
 - Scoring uses the demo's judges at every length, and is not split into work and speed. The stock DNSMOS call also
   computes P.808, and scores every 9 s window of the looped clip afresh."""
+AGAINST_NOTES = """
+- Counts are from the second device, with the memory of an 80 GB GPU: 3 groups and their update, from the first rollout
+  to the log, on a network of F5-TTS's depth. Griffin-Lim, Whisper tiny and GE2E stand in for the recipe's own models.
+- Times are of one run of the whole command. --precision is the network's: each version chooses its rewards' own."""
 
 
 @dataclass
@@ -44,6 +47,10 @@ class Options:
     """The short and the long clip at full size."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU if there is one."""
+    against: Path | None = None
+    """Instead, compare train.py and eval.py with those of this checkout, of version 0.2 or later."""
+    only: Literal["counts", "times"] | None = None
+    """With --against: only the counts, which a busy machine does not change, or only the times."""
 
 
 def apart(function: Callable[..., list[Any]], *arguments: object) -> list[Any]:
@@ -81,7 +88,7 @@ def network(setup: Setup) -> None:
         for label, precision in ("default", next(iter(theirs))), ("best", min(theirs, key=lambda p: theirs[p].seconds)):
             compare("sampling", f"f5-tts at its {label} ({precision})", ours["cost"], theirs[precision])
         trunk, plain = ours["trunk"] / 1e9, ours["plain"] / 1e9
-        print(f"\nThe trunk does {trunk:.0f} GFLOP/s: **{trunk / plain:.0%}** of a matrix product's {plain:.0f}.")
+        print(f"\nThe network does {trunk:.0f} GFLOP/s: **{trunk / plain:.0%}** of a matrix product's {plain:.0f}.")
 
 
 def rewards(setup: Setup) -> None:
@@ -98,12 +105,26 @@ def rewards(setup: Setup) -> None:
         row(f"{clips} x {samples / 16_000:.1f} s", *total, *each, f"{pairs - result['swapped']} of {pairs}")
 
 
+def against(checkout: Path, only: str | None) -> None:
+    require((checkout / "train.py").is_file(), f"{checkout} has no train.py; --against takes a checkout")
+    from experiments.against import counted, timed
+
+    header("Measured", "Here", str(checkout), "Ratio")
+    for kind, measure in ("counts", counted), ("times", timed):
+        if only in (None, kind):
+            for name, ours, theirs in measure(checkout.absolute()):
+                row(name, f"{ours:,.0f}", f"{theirs:,.0f}", f"**{theirs / ours:.1f}x**")
+    print(AGAINST_NOTES)
+
+
 def benchmark(options: Options) -> None:
+    if options.against:
+        return against(options.against, options.only)
     require(all(3 <= seconds <= 40 for seconds in options.seconds), "--seconds takes two lengths from 3 to 40")
     import torch
 
     from experiments.timings import Setup
-    from runs import find_device
+    from plumbing.devices import find_device
 
     device, lengths = find_device(options.device), sorted(options.seconds)
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"

@@ -1,6 +1,9 @@
-"""Both methods head to head, and the papers' ablations, on the demo: python -m experiments.compare
+"""The demo's two experiments, each method beside its paper's own form and beside ordinary fine-tuning.
 
-Every run is a plain `train.py` command on one core. Complete runs are skipped and interrupted ones resume.
+    python -m experiments.compare
+    python -m experiments.compare --data TRAINING_LIST --test FOLDER_OF_OTHER_SPEAKERS
+
+Every run is a plain command. Rows that results.json already holds are skipped, and stopped runs resume.
 """
 
 import json
@@ -9,171 +12,171 @@ import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import tyro
 
 from experiments.results import draw, tables
-from files import DEMO, UserError, atomic, one_line_errors
-from lists import read_examples
-from options import RECIPES, ModelOptions, require
-from runs import Run, find_model
+from plumbing.comparison import summarise
+from plumbing.data import Example
+from plumbing.files import DEMO, UserError, atomic, one_line_errors
+from plumbing.judges import load_recogniser
+from plumbing.models import find_model
+from plumbing.options import RECIPES, ModelOptions, require
+from plumbing.runs import Run
+from plumbing.scoring import Score, load_judges, score
+from plumbing.synthesis import synthesise
+from plumbing.testset import read_test_set
 
 ROOT = Path(__file__).parents[1]
-METHODS = {"sde": "--method sde --learning-rate 2e-4", "gaussian": "--method gaussian --learning-rate 2e-4"}
-BASE = "--model demo"  # stated, so that a run on other weights is refused, not reused
-SHORT = "--iterations 8"  # the ablations' budget
-USUAL = "sde, defaults"  # the ablation that the others are compared with
-ABLATIONS = {
-    USUAL: "",
-    "another seed": "--seed 0",
-    "noise level 0.1": "--noise-level 0.1",
-    "no guidance in rollouts": "--rollout-guidance 0",
-    "late window": "--window-start 3 3",
-    "probabilistic fusion": "--fusion probabilistic",
-    "no std division": "--fusion sum",
-    "hard text, a third": "--hard-share 0.33",
-    "similarity alone": "--weights.content 0 --weights.quality 0",
-    "content alone": "--weights.similarity 0 --weights.quality 0",
-    "quality alone": "--weights.similarity 0 --weights.content 0",
-    "gaussian, defaults": "--method gaussian",
-    "gaussian, every step at its own scale": "--method gaussian --head-steps 0 --head-temperature 1",
+RUNS = {
+    "sde": "train.py --method sde",
+    "gaussian": "train.py --method gaussian",
+    # The papers' samplers, losses and weights, with the demo's reward models, rate and budget.
+    "sde-as-in-paper": "train.py --method sde --steps 8 --window 2 --window-start 1 3 --noise-level 0.5 "
+    "--rollout-guidance 0 --no-words-first",
+    "gaussian-as-in-paper": "train.py --method gaussian --steps 29 --rollout-guidance 2 --beta 1 --fusion sum "
+    "--head-steps 0 --head-temperature 1 --weights.content 3 --weights.quality 0 --no-words-first",
+    "fine-tuning": "pretrain.py --learning-rate 3e-4 --updates 300 --language en",
 }
-SECOND_RECOGNISER = "openai/whisper-base"
-Rows = list[dict[str, Any]]
+CORES = os.process_cpu_count() or 1
+WHISPER = "openai/whisper-base"
 
 
 @dataclass
 class Options:
-    """Train and test both methods, run the ablations, then write results.json, comparison.png and tables.md."""
+    """Train and test each run, then write results.json, comparison.png and tables.md."""
 
+    data: Path | None = None
+    """Many speakers' recordings, for the zero-shot experiment. Left out, the experiment is on the demo's one voice."""
+    test: Path | None = None
+    """With --data: other speakers' recordings, each named SPEAKER-ANYTHING as in LibriSpeech."""
+    runs: tuple[str, ...] = tuple(RUNS)
+    """Which to make. With none, the figure and the tables are drawn again."""
+    seeds: tuple[int, ...] = (101, 102, 103)
+    """The first two runs are made with each of these, and the others with the first."""
+    second_speaker: str | None = None
+    """A speaker encoder to test with beside GE2E."""
     out: Path = Path("runs/compare")
     """Holds the runs, and what is made from them."""
-    seeds: tuple[int, ...] = (101, 102, 103)
-    """Of the head-to-head. The ablations use the first."""
-    ablations: bool = True
-    """Run the table of ablations too."""
-    jobs: int = os.cpu_count() or 1
-    """Runs at a time."""
+    results: Path | None = None
+    """The results.json to add to, such as docs/results.json. Left out, the one in --out."""
+    jobs: int = CORES
+    """Runs at a time. They share out the cores."""
     flags: str = ""
     """Added to every train.py command, as in --flags='--iterations 2'."""
-    rows: int | None = None
+    rows: int = 120
     """Test on only this many rows."""
-    redraw: Path | None = None
-    """Run nothing: make the figure and the tables from this results.json."""
 
 
-def train(folder: Path, flags: str) -> Rows:
-    """The finished run's log. Resuming checks the stored options against `flags`."""
+def train(command: str, folder: Path, options: Options) -> None:
+    """Unless it is done. Resuming checks a run's stored options against the command."""
     done, log = folder.with_suffix(".done"), folder.with_suffix(".log")
-    if not done.exists() or done.read_text() != flags:
-        command = [sys.executable, str(ROOT / "train.py"), "--out", str(folder), *flags.split()]
-        with log.open("a") as file:
-            if subprocess.run(command + ["--resume"] * Run(folder).exists(), stdout=file, stderr=file).returncode:
-                raise UserError(f"train.py failed; see {log}")
-        done.write_text(flags)
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    if done.exists() and done.read_text() == command:
+        return
+    script, *arguments = command.split()
+    arguments += ["--model", "demo", "--out", str(folder)]
+    if options.data or script == "pretrain.py":
+        arguments += ["--data", str(options.data or DEMO / "train.csv")]
+    if Run(folder).exists():
+        arguments.append("--resume")
+    with log.open("a") as file:
+        if subprocess.run([sys.executable, ROOT / script, *arguments], stdout=file, stderr=file).returncode:
+            raise UserError(f"{script} failed; see {log}")
+    done.write_text(command)
 
 
-def test(model: str, folder: Path, rows: int | None) -> list[Rows]:
-    """A model's test scores as eval.py gives them, and every other row's with the second recogniser, which is slow."""
-    from evaluation import evaluate, load_judges, score
-    from judges import load_recogniser
+def test_rows(options: Options) -> list[Example]:
+    demo = find_model(ModelOptions("demo"))
+    return read_test_set(options.test, None, [demo], 0, "en").examples[: options.rows]
 
-    found, examples = find_model(ModelOptions(model)), read_examples(DEMO / "test.lst")[:rows]
+
+def test(model: str, folder: Path, options: Options) -> list[Score]:
+    """As eval.py scores them, except that the recognisers run in the faster precision of rewards."""
+    found, examples, recipe = find_model(ModelOptions(model)), test_rows(options), RECIPES["demo"]
     backbone = found.load()
-    judges = load_judges(RECIPES["demo"]["asr"], RECIPES["demo"]["speaker"], backbone.device)
-    first = evaluate(backbone, examples, judges, folder, fingerprint=found.fingerprint)
-    recogniser = load_recogniser(SECOND_RECOGNISER, backbone.device, fast=True)
-    judges = replace(judges, recogniser=recogniser, names=judges.names | {"error": SECOND_RECOGNISER})
-    second = score(examples[::2], judges, folder, cache=folder / "cache")
-    return [[asdict(row) for row in scores] for scores in (first, second)]
+    synthesise(backbone, examples, folder, fingerprint=found.fingerprint)
+    judges = load_judges(recipe["asr"], recipe["speaker"], backbone.device)
+    judges = judges.with_further([WHISPER], [options.second_speaker] if options.second_speaker else [], backbone.device)
+    judges = replace(judges, recogniser=load_recogniser(recipe["asr"], backbone.device, fast=True))
+    judges.further[f"error:{WHISPER}"] = load_recogniser(WHISPER, backbone.device, fast=True)
+    return score(examples, judges, folder, cache=folder / "cache")
 
 
-def differences(data: str, after: Rows, before: Rows) -> dict[str, list[float]]:
+def train_and_test(command: str, folder: Path, options: Options) -> list[Score]:
+    train(command, folder, options)
+    return test(str(folder), folder.with_suffix(".test"), options)
+
+
+def changes(after: list[Score], before: list[Score], options: Options) -> dict[str, list[float]]:
     """For each metric: the baseline, the mean, and the ends of the paired interval of their difference."""
-    from evaluation import LABELS, Score, summarise
-
-    scored = {row["id"] for row in after}
-    examples = [example for example in read_examples(DEMO / data) if example.id in scored]
-    sides = [[Score(**row) for row in rows] for rows in (after, before)]
-    metrics = summarise(examples, sides[0], sides[1], dict.fromkeys(LABELS, ""), {})["metrics"]
-    return {key: [round(x, 4) for x in (m["baseline"], m["mean"], *m["interval"])] for key, m in metrics.items()}
-
-
-def on_test(after: list[Rows], before: list[Rows]) -> dict[str, list[float]]:
-    first, second = (differences("test.lst", *pair) for pair in zip(after, before, strict=True))
-    return first | {"second": second["error"]}
+    examples = test_rows(options)
+    speakers = [example.prompt.audio.name.split("-")[0] for example in examples] if options.test else None
+    metrics = summarise(examples, after, before, dict.fromkeys(after[0].metrics, ""), {}, speakers)["metrics"]
+    short = {f"error:{WHISPER}": "whisper", f"similarity:{options.second_speaker}": "second_speaker"}
+    figures = {key: (metric["baseline"], metric["mean"], *metric["interval"]) for key, metric in metrics.items()}
+    return {short.get(key, key): [round(x, 4) for x in values] for key, values in figures.items()}
 
 
-def average(tests: list[list[Rows]]) -> list[Rows]:
-    """Each row's mean scores over several runs."""
-    from evaluation import LABELS
-
-    def mean(*rows: dict[str, Any]) -> dict[str, Any]:
-        return rows[0] | {key: fmean(row[key] for row in rows) for key in LABELS}
-
-    return [list(map(mean, *runs)) for runs in zip(*tests, strict=True)]
-
-
-def curve(log: Rows) -> list[dict[str, float]]:
-    """The validations, against rollouts and against seconds of training, which leave validation out."""
-    points, validating = [], 0.0
-    for line in log:
-        validating += line["phase_seconds"].get("validation", 0)
+def curve(folder: Path) -> list[dict[str, float]]:
+    """A run's validations. Ordinary fine-tuning has none."""
+    if not Run(folder).exists():
+        return []
+    points = []
+    for line in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()):
         if "valid" in line:
-            point = {"rollouts": line["rollouts"], "seconds": round(line["seconds"] - validating)}
+            point = {"rollouts": line["rollouts"], "seconds": round(line["seconds"])}
             points.append(point | {key: round(value, 4) for key, value in line["valid"].items()})
     return points
 
 
-def compare(options: Options) -> dict[str, Any]:
-    require(options.rows is None or options.rows >= 4, "--rows must be at least 4")
-    out = options.out
-    results: dict[str, Any] = {"methods": {method: {} for method in METHODS}, "ablations": {}}
-    os.environ["OMP_NUM_THREADS"] = "1"
+def commands(options: Options) -> dict[str, str]:
+    """By the name of the row that each makes."""
+    rows = {}
+    for name in options.runs:
+        require(name in RUNS, f"--runs takes {', '.join(RUNS)}")
+        for seed in options.seeds if name in ("sde", "gaussian") else options.seeds[:1]:
+            command = f"{RUNS[name]} --seed {seed}"
+            if command.startswith("train.py"):
+                command += f" --recipe {'zero-shot' if options.data else 'demo'} {options.flags}"
+            rows[f"{name}, seed {seed}"] = command.strip()
+    return rows
+
+
+def compare(options: Options, path: Path) -> dict[str, Any]:
+    experiment = "zero-shot" if options.data else "one voice"
+    results = json.loads(path.read_bytes()) if path.exists() else {}
+    rows = results.setdefault(experiment, {})
+    weights = find_model(ModelOptions("demo")).fingerprint[:12]
+    made = {name: (row["command"], row["weights"]) for name, row in rows.items()}
+    wanted = {name: command for name, command in commands(options).items() if made.get(name) != (command, weights)}
+    if not wanted:
+        return results
+
+    os.environ["OMP_NUM_THREADS"] = str(max(1, CORES // options.jobs))
+    folders = {name: options.out / re.sub(r"\W+", "-", f"{experiment} {name}") for name in [*wanted, "before"]}
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        runs = {(method, seed): out / f"{method}-{seed}" for seed in options.seeds for method in METHODS}
-        flags = [f"{BASE} {METHODS[method]} --seed {seed} {options.flags}" for method, seed in runs]
-        logs = dict(zip(runs, pool.map(train, runs.values(), flags), strict=True))
-        baseline = pool.submit(test, "demo", out / "demo.test", options.rows)
-        tests = {run: pool.submit(test, str(f), f.with_suffix(".test"), options.rows) for run, f in runs.items()}
-        folders = {name: out / re.sub(r"\W+", "-", name) for name in ABLATIONS if options.ablations}
-        ablations = {
-            name: pool.submit(train, folder, f"{SHORT} --seed {options.seeds[0]} {options.flags} {ABLATIONS[name]}")
-            for name, folder in folders.items()
-        }
-        for (method, seed), job in tests.items():
-            change = on_test(job.result(), baseline.result())
-            results["methods"][method][seed] = {"curve": curve(logs[method, seed]), "test": change}
-        means = {method: average([tests[method, seed].result() for seed in options.seeds]) for method in METHODS}
-        results["means"] = {f"{method}, mean": on_test(means[method], baseline.result()) for method in METHODS}
-        results["means"]["sde less gaussian"] = on_test(means["sde"], means["gaussian"])
-        rollouts = {name: job.result()[-1]["rollouts"] for name, job in ablations.items()}
-        ends = {name: Run(folder).restore()[0] for name, folder in folders.items()}
-        for name, progress in ends.items():
-            apart = differences("valid.lst", progress.latest, ends[USUAL].latest)
-            results["ablations"][name] = {
-                "rollouts": rollouts[name],
-                "valid": differences("valid.lst", progress.latest, progress.scores[0]),
-                "differs": [key for key, (_, _, low, high) in apart.items() if not low <= 0 <= high],
-            }
+        before = pool.submit(test, "demo", folders["before"], options)
+        jobs = {pool.submit(train_and_test, command, folders[name], options): name for name, command in wanted.items()}
+        for job in as_completed(jobs):
+            name = jobs[job]
+            rows[name] = {"command": wanted[name], "weights": weights, "curve": curve(folders[name])}
+            rows[name]["test"] = changes(job.result(), before.result(), options)
+            with atomic(path) as partial:
+                partial.write_text(json.dumps(results) + "\n")
     return results
 
 
 def main() -> None:
     options = tyro.cli(Options)
     with one_line_errors():
+        require(bool(options.data) == bool(options.test), "give both --data and --test, or neither")
+        require(options.rows >= 4, "--rows must be at least 4")
         options.out.mkdir(parents=True, exist_ok=True)
-        if not options.redraw:
-            results = compare(options)
-            with atomic(options.out / "results.json") as path:
-                path.write_text(json.dumps(results) + "\n")
-        results = json.loads((options.redraw or options.out / "results.json").read_bytes())
+        results = compare(options, options.results or options.out / "results.json")
         draw(results, options.out / "comparison.png")
         (options.out / "tables.md").write_text(tables(results), "utf-8")
         print(tables(results))

@@ -3,54 +3,65 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from matplotlib.figure import Figure
 
-CURVES = {"error": "word error rate, %", "similarity": "speaker similarity", "p835": "DNSMOS P.835"}
-COLUMNS = {"error": "WER %", "similarity": "Similarity", "p835": "P.835", "second": "Whisper WER %", "p808": "P.808"}
-METHODS = {"sde": ("SDE (FlowTTS-GRPO)", "#0072b2"), "gaussian": ("Gaussian head (F5R-TTS)", "#d55e00")}
+CURVES = {"similarity": "speaker similarity (GE2E)", "error": "word error rate (wav2vec2), %", "p835": "DNSMOS P.835"}
+COLUMNS = {  # each metric's title, scale and decimals
+    "similarity": ("Similarity", 1, 3),
+    "error": ("WER %", 100, 1),
+    "p835": ("P.835", 1, 2),
+    "second_speaker": ("Second encoder", 1, 3),
+    "whisper": ("Whisper WER %", 100, 1),
+    "p808": ("P.808", 1, 2),
+}
+LINES = {  # each run's label, colour and style
+    "sde": ("SDE, our settings", "#0072b2", "o-"),
+    "gaussian": ("Gaussian head, our settings", "#d55e00", "o-"),
+    "sde-as-in-paper": ("SDE, the paper's window and no guidance", "#0072b2", ".:"),
+    "gaussian-as-in-paper": ("Gaussian head, F5R-TTS's steps and weights", "#d55e00", ".:"),
+}
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
-    """Validation metrics against rollouts and against seconds: the mean over seeds, in a band from least to most."""
-    from matplotlib.figure import Figure
-
-    figure = Figure((10, 5), layout="constrained")
-    for row, x in zip(figure.subplots(2, 3, sharey="col"), ("rollouts", "seconds"), strict=True):
-        for axes, (key, title) in zip(row, CURVES.items(), strict=True):
-            for method, runs in results["methods"].items():
-                xs, ys = (np.array([[p[name] for p in run["curve"]] for run in runs.values()]) for name in (x, key))
-                xs, ys, (label, colour) = xs.mean(0), ys * (100 if key == "error" else 1), METHODS[method]
-                axes.plot(xs, ys.mean(0), "o-", color=colour, label=label, markersize=3)
-                axes.fill_between(xs, ys.min(0), ys.max(0), color=colour, alpha=0.18, linewidth=0)
-            axes.set(xlabel="seconds of training on one core" if x == "seconds" else x, title=title * (x == "rollouts"))
+    """Validation metrics against rollouts: a row for each experiment, and a line for each run."""
+    results = {experiment: rows for experiment, rows in results.items() if rows}
+    figure, lines = Figure((10, 0.6 + 2.3 * len(results)), layout="constrained"), {}
+    grid = figure.subplots(max(1, len(results)), len(CURVES), squeeze=False)
+    for row_of_axes, (experiment, rows) in zip(grid, results.items(), strict=False):
+        row_of_axes[0].set_ylabel(experiment, fontweight="bold")
+        for axes, (key, title) in zip(row_of_axes, CURVES.items(), strict=True):
+            for name, row in rows.items():
+                if row["curve"]:
+                    label, colour, style = LINES[name.split(",")[0]]
+                    rollouts = [point["rollouts"] for point in row["curve"]]
+                    values = [point[key] * COLUMNS[key][1] for point in row["curve"]]
+                    [lines[label]] = axes.plot(rollouts, values, style, color=colour, markersize=3)
+            axes.set(xlabel="rollouts", title=title)
             axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[1].legend(frameon=False, loc="lower right")
+    figure.legend(lines.values(), lines, frameon=False, loc="outside lower center", ncols=2)
     figure.savefig(path, dpi=110)
 
 
-def cell(key: str, value: float, sign: str = "") -> str:
-    return (
-        f"{100 * value:{sign}.1f}"
-        if key in ("error", "second")
-        else f"{value:{sign}.{3 if key == 'similarity' else 2}f}"
-    )
+def number(key: str, value: float, sign: str = "") -> str:
+    _, scale, decimals = COLUMNS[key]
+    return f"{scale * value:{sign}.{decimals}f}"
 
 
-def table(rows: dict[str, dict[str, list[float]]], bold: dict[str, list[str]]) -> str:
-    """The baseline, then each row's difference and half the width of its 95% interval."""
-    first = next(iter(rows.values()))
-    keys = [key for key in COLUMNS if key in first]
-    lines = [["", *(COLUMNS[key] for key in keys)], ["---"] * (1 + len(keys))]
-    lines.append(["before", *(cell(key, first[key][0]) for key in keys)])
-    for name, row in rows.items():
-        changes = ((key, row[key][1] - row[key][0], (row[key][3] - row[key][2]) / 2) for key in keys)
-        cells = {key: f"{cell(key, change, '+')} ± {cell(key, margin)}" for key, change, margin in changes}
-        lines.append([name, *(f"**{text}**" if key in bold.get(name, []) else text for key, text in cells.items())])
+def change(key: str, before: float, after: float, low: float, high: float) -> str:
+    """The difference and half the width of its 95% interval, in bold if that excludes zero."""
+    text = f"{number(key, after - before, '+')} ± {number(key, (high - low) / 2)}"
+    return text if low <= 0 <= high else f"**{text}**"
+
+
+def table(experiment: str, rows: dict[str, Any]) -> str:
+    tests = {name: rows[name]["test"] for name in sorted(rows)}
+    first = next(iter(tests.values()))
+    keys = [key for key in COLUMNS if all(key in test for test in tests.values())]
+    lines = [[experiment, *(COLUMNS[key][0] for key in keys)], ["---"] * (1 + len(keys))]
+    lines.append(["before", *(number(key, first[key][0]) for key in keys)])
+    lines += [[name, *(change(key, *test[key]) for key in keys)] for name, test in tests.items()]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def tables(results: dict[str, Any]) -> str:
-    tests = {f"{m}, seed {seed}": run["test"] for m, runs in results["methods"].items() for seed, run in runs.items()}
-    ablations = {name: run["valid"] for name, run in results["ablations"].items()}
-    bold = {name: run.get("differs", []) for name, run in results["ablations"].items()}
-    return "\n".join(table(rows, bold) for rows in (tests | results.get("means", {}), ablations) if rows)
+    return "\n".join(table(experiment, rows) for experiment, rows in results.items() if rows)

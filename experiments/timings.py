@@ -9,6 +9,7 @@ import resource
 import string
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,29 +18,32 @@ from unittest.mock import Mock, patch
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from backbones.f5 import F5, Config, build_dit
 from backbones.f5_files import locate
 from backbones.vocos import Vocos
-from data import Example, size
-from evaluation import load_judges
 from experiments.upstream import upstream_model
-from files import DEMO, fastest_precision, read_audio
-from judges import RATE
-from judges.text import error_rate
-from lists import read_examples
-from options import Options
-from rewards import weighted_fusion
-from runs import find_device
-from training.cluster import Cluster
-from training.launch import parse_options
-from training.learner import Group, Learner
-from training.trainer import make_rewards
+from gaussian_head import GaussianHead
+from grpo import Policy, rollout
+from plumbing.arguments import parse_options
+from plumbing.data import Example
+from plumbing.devices import find_device
+from plumbing.files import DEMO, fastest_precision, read_audio
+from plumbing.judges import RATE
+from plumbing.lists import read_examples
+from plumbing.monitor import Monitor
+from plumbing.options import Options
+from plumbing.scoring import load_judges
+from plumbing.text import error_rate, size
+from rewards import Content, Reward, quality, similarity, weighted_fusion
+from sde import SDE
+from train import fine_tune
 
 # F5R-TTS's release: 29 guided steps of the policy and 29 of the reference, with gradients through both of
 # guidance's branches on the first two steps and on 5% of the others.
 F5R_FORWARD, F5R_BACKWARD = 29 * 2 * 2, 2 * (2 + 0.05 * 27)
+BATCH = 2  # clips in a timed pass at full size
 
 
 @dataclass
@@ -56,23 +60,24 @@ class Setup:
     device: str
 
     def model(self, config: Config | None = None) -> F5:
-        """The demo, or else seeded random weights."""
+        """Seeded random weights, or else version 0.2's demo, whose network PyPI's f5-tts can run too."""
         torch.manual_seed(0)
         if config or self.full:
             config = config or Config()
             model = F5(config, [*string.printable], build_dit(config, len(string.printable)), Vocos()).eval()
         else:
-            model = locate("demo").load()
+            model = locate(str(DEMO / "former/0.2")).load()
         model.precision = fastest_precision(find_device(self.device))
         return model.requires_grad_(False).to(find_device(self.device))
 
     def options(self, method: str = "sde") -> Options:
-        """`train.py`'s defaults, with the window at its mean position."""
-        options = parse_options(["--method", method, *["--data", str(DEMO / "train.csv")] * self.full])
+        """The demo's recipe or FlowTTS-GRPO's, with the window at its mean position."""
+        paper = ["--recipe", "flowtts", "--data", str(DEMO / "train.csv")]
+        options = parse_options(["--method", method, *(paper if self.full else [])])
         return replace(options, window_start=(sum(options.window_start) // 2,) * 2)
 
     def examples(self) -> Iterator[Example]:
-        example = read_examples(DEMO / "test.lst")[0]
+        example = read_examples(DEMO / "former/lists/test.lst", language="en")[0]
         for seconds in self.seconds:
             length = (size(example.prompt.text) + 1) * (seconds / example.prompt.seconds - 1)
             yield replace(example, text=(f"{example.text} " * 99)[: max(1, round(length))])
@@ -99,31 +104,42 @@ def peak_gigabytes(model: F5) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 
+class Phases(Monitor):
+    """Counts the network's passes in each phase of training, besides timing it."""
+
+    def __init__(self, model: F5, options: Options) -> None:
+        super().__init__(options)
+        self.talks, self.passes, self.uncounted = False, Counter[str](), 0
+        model.dit.register_forward_hook(lambda *seen: self.after_pass(*seen))  # the reference's copy shares a lambda
+
+    def after_pass(self, network: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor]) -> None:
+        self.uncounted += len(outputs[0]) * (3 if outputs[0].requires_grad else 1)
+
+    def lap(self, phase: str) -> None:
+        super().lap(phase)
+        self.passes[phase] += self.uncounted
+        self.uncounted = 0
+
+
+def make_method(model: F5, options: Options) -> SDE | GaussianHead:
+    if options.method == "sde":
+        return SDE(options.noise_level, options.window, options.window_start)
+    return GaussianHead(model.width, model.mels, options.head_steps, options.head_temperature)
+
+
+def train_one_group(model: F5, options: Options, example: Example, iterations: int = 1) -> Phases:
+    """`train.py`'s own loop, with a reward that costs nothing."""
+    options = replace(options, iterations=iterations, groups=1, updates=1)
+    monitor, rewards = Phases(model, options), {"order": lambda waves, _: torch.linspace(-1, 1, len(waves))}
+    log = fine_tune(model, make_method(model, options), rewards, lambda rng: example, options, monitor)
+    assert log[-1]["updates"], "the gradient was not finite"
+    return monitor
+
+
 def count_passes(model: F5, options: Options, example: Example) -> tuple[int, int]:
     """The passes that one group takes in its rollout and in its update."""
-    passes: list[int] = []
-    model.dit.register_forward_hook(lambda _, x, out: passes.append(len(out[0]) * (3 if out[0].requires_grad else 1)))
-    sample, update = phases(Learner(model, replace(options, lora_rank=0)), example)
-    sample()
-    sampling = sum(passes)
-    update()
-    return sampling, sum(passes) - sampling
-
-
-def phases(learner: Learner, example: Example) -> tuple[Callable[[], None], Callable[[], Tensor]]:
-    """Training's own calls, for one group. The update works on the latest rollout."""
-    groups: list[tuple[Group, Tensor]] = []
-    group_size = learner.options.group_size
-
-    def sample() -> None:
-        groups[:] = [(learner.sample(example, random.Random(0))[1], torch.linspace(-1, 1, group_size))]
-
-    def update() -> Tensor:
-        sums = learner.update(groups, group_size, learner.options.learning_rate, Cluster())
-        assert not sums[2], "the gradient was not finite"
-        return sums
-
-    return sample, update
+    passes = train_one_group(model, replace(options, lora_rank=0), example).passes
+    return passes["rollout"], passes["update"]
 
 
 def training(setup: Setup, method: str) -> list[Cost]:
@@ -131,15 +147,15 @@ def training(setup: Setup, method: str) -> list[Cost]:
     options = short = setup.options(method)
     if setup.full:
         steps = {"sde": 3, "gaussian": 2}[method]
-        short = replace(
-            options, group_size=options.micro_batch, steps=steps, window_start=(1, 1), window=2, head_steps=0
-        )
+        short = replace(options, group_size=BATCH, steps=steps, window_start=(1, 1), window=2, head_steps=0)
     tiny, examples = Config(width=64, depth=1, heads=1, text_width=16, text_depth=1), list(setup.examples())
     wanted, made = (count_passes(setup.model(tiny), o, examples[0]) for o in (options, short))
-    model, costs = setup.model(), []
-    learner = Learner(model, short)
+    costs = []
     for example in examples:
-        seconds = sum(timed(run) * n / m for run, n, m in zip(phases(learner, example), wanted, made, strict=True))
+        model = setup.model()
+        log = train_one_group(model, short, example, iterations=2 if setup.full else 5).log[1:]
+        fastest = [min(line["phase_seconds"][phase] for line in log) for phase in ("rollout", "update")]
+        seconds = sum(time * n / m for time, n, m in zip(fastest, wanted, made, strict=True))
         costs.append(Cost(seconds / options.group_size, sum(wanted) / options.group_size, peak_gigabytes(model)))
     return costs
 
@@ -147,7 +163,7 @@ def training(setup: Setup, method: str) -> list[Cost]:
 @torch.no_grad()
 def sampling(setup: Setup) -> list[dict[str, Any]]:
     """One guided clip, and the arithmetic rates of a micro-batch's pass and of a matrix product."""
-    model, batch, results = setup.model(), setup.options().micro_batch, []
+    model, batch, results = setup.model(), BATCH if setup.full else setup.options().group_size, []
     model.dit.freeze(model.precision)
     c, steps = model.config, setup.steps(model)
     for condition in map(model.condition, setup.examples()):
@@ -170,7 +186,7 @@ def upstream(setup: Setup) -> list[dict[str, Cost]]:
     theirs, steps, device = upstream_model(model), setup.steps(model), model.device
     conditions = [model.condition(example) for example in setup.examples()]
     del model.dit
-    net, batch = theirs.transformer, 1 if setup.full else setup.options().micro_batch
+    net, batch = theirs.transformer, 1 if setup.full else setup.options().group_size
 
     def backward(*inputs: Tensor) -> None:
         net(*inputs).square().mean().backward()
@@ -224,22 +240,32 @@ def stock_rewards(asr: str, example: Example, device: torch.device) -> dict[str,
 @torch.no_grad()
 def scoring(setup: Setup) -> list[dict[str, Any]]:
     """A group of the demo's rollouts, under the demo's judges. Longer clips are several phrases end to end."""
-    model, options, examples = setup.model(), setup.options(), read_examples(DEMO / "test.lst")
-    learner, phrases, results = Learner(model, options), itertools.cycle(examples), []
-    ours = make_rewards(load_judges(options.asr, options.speaker, model.device, fast=True, p808=False))
+    model, options, examples = (
+        setup.model(),
+        setup.options(),
+        read_examples(DEMO / "former/lists/test.lst", language="en"),
+    )
+    phrases, results = itertools.cycle(examples), []
+    judges = load_judges(options.asr, options.speaker, model.device, fast=True, p808=False)
+    ours: dict[str, Reward] = {"similarity": similarity(judges.speaker), "content": Content(judges.recogniser)}
+    ours["quality"] = quality(judges.p835)
     stock = stock_rewards(options.asr, examples[0], model.device)
     waves, example = torch.zeros(options.group_size, 0), replace(examples[0], text="")
     for seconds in setup.seconds:
         while not example.text or example.prompt.seconds + waves.shape[1] / RATE < seconds - 0.5:
             text = next(phrases).text
-            x, group = learner.sample(replace(example, text=text), random.Random(waves.shape[1]))
-            waves = torch.cat([waves, model.waveform(x, group.condition).cpu().clamp(-1, 1)], 1)
+            condition, rng = model.condition(replace(example, text=text)), random.Random(waves.shape[1])
+            field = model.field(condition, options.rollout_guidance)
+            policy = Policy(field, make_method(model, options), condition.prompt_frames)
+            noise = condition.noise(torch.Generator().manual_seed(waves.shape[1]))
+            x, _ = rollout(policy, noise, model.times(options.steps), options.group_size, rng)
+            waves = torch.cat([waves, model.audio(x, condition).cpu().clamp(-1, 1)], 1)
             example = replace(example, text=f"{example.text} {text}")
         scores, times = torch.zeros(2, len(waves), len(ours)), {}
 
         def score(side: int, k: int, name: str, waves: Tensor, example: Example, scores: Tensor) -> None:
             if side == 0:
-                scores[0, :, k] = torch.cat([ours[name](part, example) for part in waves.split(options.micro_batch)])
+                scores[0, :, k] = ours[name](waves, example)
             else:
                 scores[1, :, k] = torch.tensor([float(stock[name](wave, example.text)) for wave in waves.numpy()])
 

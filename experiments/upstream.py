@@ -6,7 +6,7 @@ from typing import Any
 from unittest.mock import Mock
 
 from backbones.f5 import F5, Config
-from files import UserError
+from plumbing.files import UserError
 
 INSTALL = "pip install x-transformers torchdiffeq librosa && pip install --no-deps f5-tts vocos"
 

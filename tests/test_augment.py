@@ -48,6 +48,21 @@ def test_chinese_punctuation_is_never_picked_and_latin_words_stay_apart():
     }
 
 
+@pytest.mark.parametrize(
+    "language, text, gap, repeatable",
+    [
+        ("hi", "बिल्ली कुर्सी पर सोती है।", " ", "बिल्ली कुर्सी पर सोती है"),
+        ("ru", "К+ошка сиди́т у +окон.", " ", "К+ошка сиди́т у +окон"),
+        ("th", "แมวนอนบนเก้าอี้", "", "แมว นอน บน เก้าอี้"),
+        ("ja", "東京の学生です。", "", "東京 の 学生 です"),
+        ("en", "[breath] Go <strong>now</strong>.", " ", "Go now"),
+    ],
+)
+def test_whole_words_are_repeated_in_any_script_and_markup_never(language, text, gap, repeatable):
+    expected = {text.replace(word, gap.join([word] * n)) for word in repeatable.split() for n in (3, 4, 5)}
+    assert outcomes(local_word_repetition, text, language, 300) == expected
+
+
 @pytest.mark.parametrize("language, pieces", [("en", ["No", " a", " it's", ".", ", ", " 7"]), ("zh", "我们好。，a 7")])
 def test_any_text_with_a_word_grows_and_loses_nothing(language, pieces):
     rng = random.Random(1)

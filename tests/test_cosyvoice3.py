@@ -23,8 +23,8 @@ from backbones import cosyvoice3_files
 from backbones.base import Condition
 from backbones.cosyvoice3_files import FILES, OFFICIAL, Source, locate
 from backbones.cosyvoice3_lm import CODES, draw, shorten_silences
-from data import Example, Recording
-from files import UserError
+from plumbing.data import Example, Recording
+from plumbing.files import UserError
 
 PROMPT_TEXT, TEXT = "In the rain.", "Oh [breath] the 你[h][ǎo] [AH0]."
 pytestmark = pytest.mark.filterwarnings("error::FutureWarning", "error::UserWarning")
@@ -178,6 +178,14 @@ def test_the_cache_follows_content_and_not_names_or_the_flow(model, copy, exampl
     assert len({first, *others, entry(model, example)}) == 5
 
 
+def test_a_former_entry_keeps_its_tokens_and_gets_a_new_speaker_vector(model, example, cache):
+    audio = example.prompt.audio
+    _, speaker = model.tokens.heard(audio)
+    shutil.rmtree(cache)
+    model.tokens.store(model.tokens.entry(audio), [[1, 2, 3], [0.0] * len(speaker)])
+    assert model.tokens.heard(audio) == [[1, 2, 3], speaker]
+
+
 def test_the_first_writer_of_an_entry_wins(model, cache):
     def write(value):
         model.tokens.store(cache / "entry.json", [value] * 10_000)
@@ -222,7 +230,7 @@ def test_a_missing_file_is_named(copy, name):
 @pytest.mark.parametrize("name", ["flow.pt", "hift.pt", "llm.pt", "campplus.onnx"])
 def test_a_cut_file_is_named_in_one_line(copy, example, name):
     (copy / name).write_bytes((copy / name).read_bytes()[:5000])
-    with pytest.raises(UserError, match=f"^.*{name} is damaged.*$"):
+    with pytest.raises(UserError, match=f"^.*{name} is (damaged|cut short).*$"):
         locate(str(copy)).load().condition(example)
 
 

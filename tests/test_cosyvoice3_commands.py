@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from backbones.cosyvoice3_files import Source
 from eval import main as evaluate
-from files import DEMO
-from options import RECIPES
+from plumbing.files import DEMO
+from plumbing.options import RECIPES
 from speak import main as speak
 from train import main as train
 
@@ -50,6 +50,7 @@ def test_train_resume_export_evaluate_and_speak(method, command, tmp_path, monke
     rows = (DEMO / "train.csv").read_text().splitlines()[1:9]
     (data := tmp_path / "metadata.csv").write_text("".join(f"{DEMO}/{row}\n" for row in rows))
     options = "--backbone", "cosyvoice3", "--model", base, "--data", data, "--method", method, *JUDGES, *QUICK.split()
+    options += ("--allow-unintelligible",)  # random weights babble
 
     command(train, *options, "--iterations", 2, "--learning-rate", 1e-2, "--out", whole)
     with monkeypatch.context() as patch:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from data import Example, Pool, Recording, language_of, split
-from files import UserError
+from plumbing.data import Example, Pool, Recording, seconds_together, sentence, split
+from plumbing.files import UserError
 
 
 def english(n):
@@ -25,20 +25,22 @@ def letters(text):
     return "".join(filter(str.isalnum, text.lower()))
 
 
-@pytest.mark.parametrize(
-    "text, language",
-    [
-        ("Café time", "en"),
-        ("我用iPhone 15 Pro打电话", "zh"),
-        ("The sign 水 means water", "en"),
-        ("東京大学の学生", "ja"),
-        ("안녕하세요", "ko"),
-        ("Привет", "ru"),
-        ("“12”", "en"),
-    ],
-)
-def test_language_follows_the_script(text, language):
-    assert language_of(text) == language
+def test_sentences_differ_by_their_vowel_signs_but_not_by_markup():
+    assert sentence("लड़का गाना गाता है") != sentence("लड़की गाना गाती है")
+    assert sentence("Speak calmly.<|endofprompt|>[breath] Go on!") == sentence("go on")
+
+
+def test_an_instruction_is_never_a_target_and_takes_no_time():
+    calm = Recording(Path("/corpus/calm.wav"), "Speak calmly.<|endofprompt|>Good day.", "en", 3)
+    pool = Pool([calm, *english(2)], max_seconds=12)
+    assert {e.text for e in draws(pool)} == {"Good day.", "This is sentence 0.", "This is sentence 1."}
+    assert pool.room(calm) == 27 and seconds_together(Example("", calm, "x" * 27)) == 12
+
+
+def test_a_prompt_without_a_transcript_speaks_at_the_usual_pace():
+    pool = Pool([Recording(Path("/corpus/a.wav"), "", "uk", 2)], ["Привіт", "Привіт " * 9], max_seconds=4)
+    (example,) = pool.pairs()
+    assert example.text == "Привіт" and seconds_together(example) == 2 + 12 / 15
 
 
 def test_targets_are_all_the_other_transcripts_of_the_language():

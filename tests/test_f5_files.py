@@ -8,7 +8,7 @@ from f5_fixtures import VOCAB, write_f5
 from safetensors.torch import load_file, save_file
 
 from backbones.f5_files import OFFICIAL, VARIANTS, locate
-from files import UserError
+from plumbing.files import UserError
 
 V1, BASE = VARIANTS
 
@@ -43,6 +43,10 @@ def averaged(raw):
     return {f"ema_model.{key}": tensor for key, tensor in (raw | old_buffers).items()} | counters
 
 
+def wrapped(raw, prefix):
+    return {prefix + key: tensor for key, tensor in (raw | {"vocoder.head.out.bias": torch.ones(2)}).items()}
+
+
 def assert_holds(source, raw):
     model = source.load()
     expected = {key.removeprefix("transformer."): tensor.float() for key, tensor in raw.items()}
@@ -55,6 +59,9 @@ def assert_holds(source, raw):
     [
         ("averaged.safetensors", averaged),
         ("raw.safetensors", dict),
+        ("compiled.safetensors", lambda raw: averaged(wrapped(raw, "_orig_mod."))),
+        ("parallel.pt", lambda raw: {"model_state_dict": wrapped(raw, "module._orig_mod.")}),
+        ("inner.pt", lambda raw: {k.replace("transformer.", "transformer._orig_mod."): v for k, v in raw.items()}),
         ("averaged.pt", lambda raw: {"ema_model_state_dict": averaged(raw)}),
         ("raw.pt", lambda raw: {"model_state_dict": raw, "update": 5, "optimizer_state_dict": {"state": {}}}),
         (
@@ -146,6 +153,20 @@ def test_the_vocabulary_must_be_the_checkpoints_own(tmp_path, official, find):
     for text in "\n".join(vocab), "\ufeff" + "\r\n".join(vocab) + "\r\n":
         other.write_bytes(text.encode())
         assert find(official, vocab=other).vocab == vocab
+
+
+def test_repeated_and_blank_vocabulary_lines_keep_upstreams_rows(tmp_path, official, find):
+    def load(lines):
+        (tmp_path / "other.txt").write_text("".join(line + "\n" for line in lines), "utf-8")
+        return find(official, vocab=tmp_path / "other.txt").load()
+
+    for extra in [VOCAB[-1]], ["a"], [""], ["", ""]:
+        assert load(VOCAB + extra).vocab == VOCAB
+    lines = [*VOCAB[:9], "a", *VOCAB[9:]]  # every later token moves down a row, and the last has none
+    model = load(lines)
+    assert all(model.ids[token] == row + 1 for token, row in {t: i for i, t in enumerate(lines[:-1])}.items())
+    assert VOCAB[-1] not in model.ids
+    assert len(set(model.vocab)) == len(VOCAB)  # so upstream sizes an export's embedding rightly
 
 
 def test_unreadable_tokens_are_listed_once(official, find):

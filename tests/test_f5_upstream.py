@@ -16,12 +16,14 @@ from backbones.f5 import build_dit
 from backbones.f5_files import VARIANTS, locate
 from backbones.f5_text import tokenize
 from backbones.vocos import Vocos
-from data import Example, Recording
 from experiments.upstream import make_importable, sizes, upstream_model
-from options import Options
-from runs import merge
-from training.cluster import Cluster
-from training.learner import Learner
+from gaussian_head import GaussianHead
+from plumbing.data import Example, Recording
+from plumbing.monitor import Monitor
+from plumbing.options import Options
+from plumbing.weights import merge
+from sde import SDE
+from train import fine_tune
 
 pytestmark = pytest.mark.slow
 both_variants = pytest.mark.parametrize("variant", VARIANTS)
@@ -123,9 +125,10 @@ def test_the_other_variant_loads_upstream_and_does_not_match(tmp_path):
 @pytest.mark.parametrize(("method", "rank"), [("sde", 4), ("gaussian", 4), ("gaussian", 0)])
 def test_upstream_loads_trained_weights_and_gives_our_mel(tmp_path, variant, method, rank):
     model, base, one = ours(tmp_path / "a", variant), ours(tmp_path / "b", variant), example(tmp_path)
-    learner = Learner(model, Options(method=method, lora_rank=rank, group_size=2, steps=5))
-    learner.update([(learner.sample(one, random.Random(0))[1], torch.tensor([1.0, -1.0]))], 2, 1e-3, Cluster())
-    base.export(merge(base.dit.state_dict(), learner.weights()), tmp_path / "export")
+    options = Options(lora_rank=rank, iterations=1, groups=1, group_size=2, steps=5, learning_rate=1e-3)
+    method, monitor = SDE() if method == "sde" else GaussianHead(model.width, model.mels), Monitor(options)
+    fine_tune(model, method, {"first": lambda *_: torch.tensor([1.0, -1.0])}, lambda rng: one, options, monitor)
+    base.export(merge(base.dit.state_dict(), monitor.weights.copy()), tmp_path / "export")
     upstream = theirs(tmp_path / "export/model.safetensors", variant, model.config)
     assert_same_sample(model, upstream, one, steps=16)
     with pytest.raises(AssertionError, match="not close"):

@@ -50,13 +50,14 @@ def test_the_noise_fades_with_finer_steps(steps):
 
 def test_every_step_is_random_unless_fewer_are_asked_for():
     assert GaussianHead(2, 2).random_steps(8, random.Random(0)) == range(8)
-    assert GaussianHead(2, 2, first_steps=3).random_steps(8, random.Random(0)) == range(3)
+    assert GaussianHead(2, 2, count=3).random_steps(8, random.Random(0)) == range(3)
+    assert GaussianHead(2, 2, count=1, start=2).random_steps(8, random.Random(0)) == range(2, 3)
 
 
-def test_temperature_widens_the_step_and_keeps_the_balance_of_the_trunks_two_gradients():
+def test_temperature_widens_the_step_and_keeps_the_balance_of_the_networks_two_gradients():
     def step(temperature):
         torch.manual_seed(0)
-        head = GaussianHead(4, 3, first_steps=2, temperature=temperature)
+        head = GaussianHead(4, 3, count=2, temperature=temperature)
         torch.nn.init.normal_(head.log_sigma.weight, std=0.3)
         x, v, features = (torch.randn(1, 5, n, requires_grad=True) for n in (3, 3, 4))
         pi = head.transition(x, v, features, 0.1, 0.2)

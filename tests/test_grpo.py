@@ -126,7 +126,7 @@ def test_a_mean_log_density_keeps_the_ratio_near_one():
     assert (log_ratio * 500 * 100).exp().median() < 1e-6
 
 
-def test_a_group_shares_one_pass_until_it_parts():
+def test_a_group_shares_one_pass_up_to_its_first_random_step():
     flow, sizes = Flow(), []
     policy = Policy(lambda x, t: sizes.append(len(x)) or flow(x, t), SDE(window_start=(2, 2)))
     x, steps = rollout(policy, torch.randn(1, 1, 2), grid(6), 5, random.Random(0))

@@ -12,11 +12,11 @@ import torch
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from files import DEMO, UserError, read_audio
-from judges import check, load_dnsmos, load_recogniser, load_speaker
-from judges.funasr_models import importing_funasr
-from judges.sources import recogniser_for
-from judges.text import error_rate
+from plumbing.files import DEMO, UserError, read_audio
+from plumbing.judges import check, load_dnsmos, load_recogniser, load_speaker
+from plumbing.judges.funasr_models import importing_funasr
+from plumbing.judges.sources import recogniser_for
+from plumbing.text import error_rate
 
 CPU = torch.device("cpu")
 
@@ -80,15 +80,65 @@ def test_empty_and_tiny_clips_have_scores(speech, samples):
     assert load_speaker("ge2e", CPU)(waves).norm() == pytest.approx(1)
 
 
+def test_ge2e_knows_a_voice_and_reads_other_checkpoints(tmp_path, clips):
+    from plumbing.judges.sources import GE2E
+    from plumbing.loading import read_weights
+
+    wave, before = clips[0][0], global_state()
+    waves = torch.stack([wave, wave.roll(2000), wave.repeat_interleave(2)[: len(wave)]])  # the last, an octave lower
+    voices = load_speaker("ge2e", CPU)(waves)
+    assert global_state() == before
+    assert voices[0] @ voices[1] > 0.85 > 0.75 > voices[0] @ voices[2]
+    torch.save({"step": 1, "model_state": read_weights(GE2E) | {"similarity_bias": torch.ones(1)}}, tmp_path / "own.pt")
+    assert_close(load_speaker(str(tmp_path / "own.pt"), CPU)(waves), voices)
+
+
+def test_a_group_too_large_for_the_memory_is_split(tmp_path, group, monkeypatch):
+    tiny_wav2vec2(tmp_path)
+    transcribe, embed = load_recogniser(str(tmp_path), CPU), load_speaker("ge2e", CPU)
+    heard, voices = transcribe(group, "en"), embed(group)
+    monkeypatch.setattr("plumbing.devices.CPU_BATCH_BYTES", 1)
+    assert transcribe(group, "en") == heard
+    assert_close(embed(group), voices)
+
+
+def test_onnxruntime_pools_after_padding_as_torch_does():
+    """CAM++ does this, and some releases fuse the two operations wrongly."""
+    from plumbing.judges.cpu_kernels import compile_graph
+
+    model = compile_graph(
+        """g (float[1, 1, T] x) => (float[1, 1, U] y) <int64[6] pads = {0, 0, 0, 0, 0, 0}> {
+            padded = Pad(x, pads)
+            y = AveragePool <kernel_shape = [100], strides = [100], ceil_mode = 1> (padded)
+        }"""
+    )
+    assert_close(model(torch.ones(1, 1, 130)), torch.ones(1, 1, 2))
+
+
+def test_onnx_models_ask_for_the_gpu_where_the_runtime_has_it(monkeypatch):
+    from plumbing.onnx_model import OnnxModel
+
+    def providers(device, available):
+        monkeypatch.setattr("onnxruntime.get_available_providers", lambda: available)
+        return OnnxModel(b"", torch.device(device)).session.providers
+
+    monkeypatch.setattr("onnxruntime.InferenceSession", lambda *a: SimpleNamespace(providers=a[2], get_inputs=list))
+    cuda, cpu = "CUDAExecutionProvider", "CPUExecutionProvider"
+    (name, settings), last = providers("cuda:3", [cuda, cpu])
+    assert (name, settings["device_id"], last) == (cuda, 3, cpu)
+    assert providers("cuda:3", [cpu]) == providers("cpu", [cuda, cpu]) == [cpu]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [8_000, 31_519, 31_520, 70_000])  # the second window appears at 31,520
 def test_ge2e_equals_resemblyzer(speech, samples, monkeypatch):
     monkeypatch.setitem(sys.modules, "webrtcvad", SimpleNamespace())  # unused here, and it needs pkg_resources
+    import resemblyzer
     from resemblyzer import VoiceEncoder, normalize_volume
 
     waves = speech[: 2 * samples].view(2, -1) * torch.tensor([[1], [0.02]])
-    before = global_state()
     ours = load_speaker("ge2e", CPU)(waves)
-    assert global_state() == before
+    assert torch.equal(load_speaker(str(Path(resemblyzer.__file__).with_name("pretrained.pt")), CPU)(waves), ours)
     load = torch.load
     monkeypatch.setattr(torch, "load", lambda *args, **options: load(*args, **options, weights_only=False))
     encoder = VoiceEncoder("cpu", verbose=False)
@@ -112,7 +162,7 @@ def tiny_wav2vec2(folder, large=False):
 def test_wav2vec2_equals_transformers(tmp_path, speech, large, samples):
     from transformers import Wav2Vec2CTCTokenizer, Wav2Vec2FeatureExtractor
 
-    from judges.wav2vec2 import Wav2Vec2
+    from plumbing.judges.wav2vec2 import Wav2Vec2
 
     torch.manual_seed(0)
     model, waves = tiny_wav2vec2(tmp_path, large), speech[: 2 * samples].view(2, -1)
@@ -120,6 +170,23 @@ def test_wav2vec2_equals_transformers(tmp_path, speech, large, samples):
     assert_close(Wav2Vec2(tmp_path, CPU, fast=False).logits(waves), logits, atol=1e-3, rtol=0)
     texts = Wav2Vec2CTCTokenizer(tmp_path / "vocab.json").batch_decode(logits.argmax(2))
     assert load_recogniser(str(tmp_path), CPU)(waves, "en") == [" ".join(text.lower().split()) for text in texts]
+
+
+@torch.no_grad()
+def test_int8_wav2vec2_is_close_and_ignores_neighbours(tmp_path, group, monkeypatch):
+    from plumbing.judges import wav2vec2
+
+    monkeypatch.setattr(wav2vec2, "fastest_precision", lambda device: torch.float32)  # a CPU without bfloat16
+    tiny_wav2vec2(tmp_path)
+    exact, int8 = (wav2vec2.Wav2Vec2(tmp_path, CPU, fast).logits for fast in (False, True))
+    assert 1e-4 < (int8(group) - exact(group)).norm() / exact(group).norm() < 0.15
+    assert torch.equal(int8(group)[2], int8(group[2:])[0])
+
+
+def test_dnsmos_gives_a_broken_clip_no_score(group):
+    group[1, 5000] = torch.nan
+    for kind, fast in (("p835", True), ("p808", False)):
+        assert load_dnsmos(kind, CPU, fast)(group).isnan().tolist() == [False, True, False]
 
 
 def test_nothing_is_heard_in_silence_or_steady_noise(tmp_path, group):
@@ -170,6 +237,7 @@ def kaldi_fbank(wave, window):
 def test_onnx_speaker_models_get_their_own_features(tmp_path, group, name, scale, window):
     import onnx
 
+    group = group[:, :15_950]  # not a whole number of frames
     graph = f"g (float[B, T, 80] {name}) => (float[B, E] embs) {{ embs = Flatten({name}) }}"  # shows what it was given
     onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 14]> {graph}'), tmp_path / "model.onnx")
     expected = torch.stack([kaldi_fbank(scale * wave, window).flatten() for wave in group])
@@ -277,12 +345,45 @@ def test_funasr_models_equal_the_library_without_its_side_effects(tmp_path, grou
 
 
 @pytest.mark.slow
+@torch.no_grad()
+def test_paraformer_hears_nothing_in_a_clip_without_tokens_wherever_it_stands(tmp_path, group):
+    from plumbing.judges.funasr_models import FunASR
+
+    torch.save(tiny_funasr(tmp_path, "Paraformer").model.state_dict(), tmp_path / "model.pt")
+    judge, encoded = FunASR(tmp_path, CPU, fast=False), []
+    assert not any(module.training for module in judge.model.modules())
+    spy = judge.model.predictor.cif_output.register_forward_pre_hook(lambda _, inputs: encoded.append(inputs[0]))
+    first, second, _ = judge(group, "zh")
+    spy.remove()
+
+    def never_fire_on_the_third(_, inputs, output):
+        return output - 100 * ((inputs[0] - encoded[0][2]).abs().amax((1, 2), keepdim=True) < 1e-3)
+
+    judge.model.predictor.cif_output.register_forward_hook(never_fire_on_the_third)
+    assert first and judge(group, "zh") == [first, second, ""]
+    assert judge(group[[2, 0, 2, 1, 2, 2]], "zh") == ["", first, "", second, "", ""]
+
+
+@pytest.mark.slow
+def test_whisper_hears_groups_together_as_the_library_hears_each_clip(clips):
+    import whisper
+
+    transcribe = load_recogniser("whisper-tiny", CPU)
+    loud, quiet = clips[0][0], 0.02 * clips[1][0][:20_000]
+    heard = transcribe.many([torch.stack([0 * loud, loud]), torch.zeros(1, 9000), quiet[None]], "en")
+    model = transcribe.load(*transcribe.find("en")).model
+    mels = [whisper.log_mel_spectrogram(whisper.pad_or_trim(wave)) for wave in (loud, quiet)]
+    first, second = (model.decode(mel, language="en", without_timestamps=True, fp16=False).text for mel in mels)
+    assert first and second and heard == [["", first], [""], [second]]
+
+
+@pytest.mark.slow
 def test_whisper_equals_transformers_and_reads_both_formats(tmp_path, clips):
     from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
     from whisper import log_mel_spectrogram, pad_or_trim
 
-    from judges.sources import find_recogniser
-    from judges.whisper_models import Whisper
+    from plumbing.judges.sources import find_recogniser
+    from plumbing.judges.whisper_models import Whisper
 
     folder, wave = find_recogniser("whisper-tiny", "en")[1], clips[0][0]
     ours, tokens = Whisper(folder, CPU, fast=False), torch.tensor([[50258, 50259, 50359, 50363]])
@@ -291,7 +392,7 @@ def test_whisper_equals_transformers_and_reads_both_formats(tmp_path, clips):
         expected = WhisperForConditionalGeneration.from_pretrained(folder)(features, decoder_input_ids=tokens).logits
         assert_close(ours.model(log_mel_spectrogram(pad_or_trim(wave))[None], tokens), expected, atol=1e-2, rtol=0)
     torch.save({"dims": vars(ours.model.dims), "model_state_dict": ours.model.state_dict()}, tmp_path / "tiny.pt")
-    assert load_recogniser(str(tmp_path / "tiny.pt"), CPU)(wave[None], "en") == ours(wave[None], "en")
+    assert load_recogniser(str(tmp_path / "tiny.pt"), CPU)(wave[None], "en") == ours([wave], "en")
 
 
 @pytest.mark.slow

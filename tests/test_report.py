@@ -6,22 +6,23 @@ import io
 import json
 import math
 import re
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import soundfile
 from matplotlib.image import imread
-from scipy.stats import binomtest
 
-from data import Example, Recording
-from evaluation import Score, summarise
-from judges.text import benchmark_error_rate, error_rate
-from report import draw_curves, page, write_report, write_scores
-from report.figures import log_mel
+from plumbing.comparison import summarise
+from plumbing.data import Example, Recording
+from plumbing.report import page
+from plumbing.report.figures import draw_curves, log_mel
+from plumbing.report.page import write_report
+from plumbing.report.sheet import write_scores
+from plumbing.scoring import Score
+from plumbing.text import benchmark_error_rate, error_rate
 
-NAMES = {"error": "asr", "similarity": "speaker", "p835": "p835", "p808": "p808"}
+NAMES = {"error": "asr", "similarity": "speaker", "p835": "p835", "p808": "p808", "mine": "mine.py:mine"}
 SCRIPT = "</q></script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
 PITCH = {"prompts": 200, "before": 500, "after": 1500}
 
@@ -49,10 +50,11 @@ def make(folder, rows, seconds=0.3):
     return examples, after, before
 
 
-def build(folder, examples, after, before, curves=None):
-    summary = summarise(examples, after, before, NAMES, {"error": "asr"})
+def build(folder, examples, after, before, log=None, caveat=""):
+    summary = {"model": "runs/sde-1", "baseline": before and "demo", "data": "list.csv"}
+    summary |= summarise(examples, after, before, NAMES, {"error": "asr"})
     sides = (folder / "after", after), before and (folder / "before", before)
-    write_report(folder / "report.html", examples, summary, *sides, curves)
+    write_report(folder / "report.html", examples, summary, *sides, log, caveat)
     return (folder / "report.html").read_text("utf-8")
 
 
@@ -74,12 +76,25 @@ def test_the_worst_regression_is_first_and_text_stays_text(tmp_path):
     examples, after, before = make(tmp_path, 4)
     examples[2], after[2] = replace(examples[2], text=SCRIPT), replace(after[2], heard=SCRIPT)
     html = build(tmp_path, examples, after, before)
-    assert re.findall(r'<article data-id="(\w+)"', html) == ["r1", "r0", "r2", "r3"]
+    lists = json.loads(re.search("const lists = (.*?);", html)[1])
+    assert (lists["error"], lists["similarity"], sorted(lists["random sample"])) == ([1], [0], [0, 1, 2, 3])
     assert "<del>red</del> <ins>bed</ins>" in html
     assert html.count("<script>") == 1 and "<img src=x" not in html and "&lt;script&gt;window.ran" in html
     assert all(source.startswith("data:") for source in re.findall(r' (?:src|href)="([^"]*)"', html))
     players = re.findall(r'src="(data:audio[^"]*)"', html)[:3]
     assert [pitch_of(uri) for uri in players] == pytest.approx(list(PITCH.values()), abs=10)
+
+
+def test_a_training_page_names_the_run_and_shows_a_users_reward(tmp_path):
+    examples, after, before = make(tmp_path, 3)
+    for scores, values in ((before, [1.0, None, 3.0]), (after, [0.5, 9.0, 4.0])):
+        for score, value in zip(scores, values, strict=True):
+            score.extra = {"mine": value}
+    write_metrics(tmp_path / "metrics.jsonl", 2)
+    html = build(tmp_path, examples, after, before, tmp_path / "metrics.jsonl", "These rows chose the best weights.")
+    for text in ("runs/sde-1", "demo", "list.csv", "These rows chose", "mine (2 of 3 rows)", "mine&nbsp;-0.500"):
+        assert text in html
+    assert 'alt="mine reward' in html and 'alt="validation error' in html and "held-out" not in html.lower()
 
 
 def test_one_silent_row_of_20_ms_and_no_baseline(tmp_path):
@@ -135,49 +150,5 @@ def test_a_formula_stays_text_in_a_spreadsheet(tmp_path, text):
 @pytest.mark.parametrize("seconds", [6, 30])
 def test_2000_rows_stay_under_20_mb(tmp_path, seconds):
     html = build(tmp_path, *make(tmp_path, 2000, seconds))
-    print(f"{len(html.encode()) / 1e6:.1f} MB, {html.count('<article')} rows, {html.count(' data-trial')} trials")
-    assert len(html.encode()) < 20e6 and html.count("<article") >= 10 and " data-trial" in html
-
-
-@pytest.mark.slow
-def test_clicking_through_the_page_in_chromium(tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    examples, after, before = make(tmp_path, 30, seconds=1)
-    examples[1], after[1] = replace(examples[1], text=SCRIPT), replace(after[1], heard=SCRIPT)
-    write_metrics(tmp_path / "metrics.jsonl", 6)
-    draw_curves(tmp_path / "metrics.jsonl", tmp_path / "curves.png")
-    build(tmp_path, examples, after, before, tmp_path / "curves.png")
-    with sync_playwright() as playwright:
-        tab, faults = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
-        tab.on("pageerror", lambda error: faults.append(error))
-        tab.on("request", lambda request: request.url.startswith(("data:", "blob:", url)) or faults.append(request))
-        tab.goto(url := (tmp_path / "report.html").as_uri())
-        assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert tab.locator("#curves, #speakers, #variance").count() == 3
-        assert tab.locator("article .text").first.text_content() == SCRIPT
-        assert tab.locator("article .after .heard").first.text_content() == SCRIPT
-        tab.select_option("#order", "similarity")
-        assert tab.locator("article").first.get_attribute("data-id") == "r0"
-        tab.locator("article .after audio").first.click(position={"x": 20, "y": 18})
-        tab.wait_for_function("document.querySelector('article .after audio').currentTime > 0")
-
-        # A listener who tells the sides by their pitch: 14 votes for after, 4 for before, 2 for neither.
-        after_was = []
-        for n in range(page.TRIALS):
-            assert not re.search("before|after", tab.inner_text("#trial")) and not tab.is_visible("#preference")
-            pitches = {side: pitch_of(tab.get_attribute(f"#play-{side.lower()}", "src")) for side in "AB"}
-            low, high = sorted(pitches, key=pitches.get)
-            after_was.append(high)
-            tab.click(f"[data-vote={high if n < 14 else low if n < 18 else 'same'}]")
-        assert "78% of the decided votes (95% interval 55% to 91%)" in tab.inner_text("#preference")
-        with tab.expect_download() as download:
-            tab.click("#save")
-        saved = json.loads(download.value.path().read_text())
-        tab.reload()
-        assert tab.evaluate("trials.map(trial => trial.row.dataset.id)") != [vote["id"] for vote in saved["votes"]]
-        assert tab.evaluate("window.ran") is None and not faults
-    assert set(after_was) == {"A", "B"}
-    assert [vote[side] for vote, side in zip(saved["votes"], after_was, strict=True)] == ["after"] * page.TRIALS
-    assert (saved["after"], saved["before"], saved["same"]) == (14, 4, 2)
-    assert saved["interval"] == pytest.approx(tuple(binomtest(14, 18).proportion_ci(method="wilson")))
+    print(f"{len(html.encode()) / 1e6:.1f} MB, {html.count('<article')} rows")
+    assert len(html.encode()) < 20e6 and html.count("<article") >= 10 and 'id="trial"' in html

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from data import Example, Recording
-from files import write_audio
 from grpo import advantages
-from rewards import RATE, content, probabilistic_fusion, similarity, weighted_fusion
+from plumbing.arguments import parse_options
+from plumbing.data import Example, Recording
+from plumbing.files import DEMO, write_audio
+from rewards import RATE, Content, probabilistic_fusion, score, similarity, weighted_fusion, words_first
 
 WEIGHTS = torch.tensor([1.0, 1.0, 0.4], dtype=torch.float64)
 
@@ -34,8 +35,26 @@ def example(text, language="en", audio=Path("unread.wav")):
     ],
 )
 def test_content_is_one_minus_the_error_rate_and_stops_at_zero(language, text, heard, expected):
-    reward = content(lambda waves, spoken: heard if spoken == language else [])
+    reward = Content(lambda waves, spoken: heard if spoken == language else [])
     assert reward(torch.zeros(len(heard), RATE), example(text, language)).tolist() == expected
+
+
+def test_groups_that_are_heard_together_keep_their_own_scores():
+    calls = []
+
+    class Recogniser:
+        def many(self, groups, language):
+            calls.append(language)
+            return [[("你" if language == "zh" else "go ") * int(4 * wave[0]) for wave in waves] for waves in groups]
+
+    groups = [
+        (torch.tensor([[0.25], [1.0]]), example("go go go go")),
+        (torch.tensor([[0.5], [0.25]]), example("你你", "zh")),
+        (torch.tensor([[0.5], [math.nan]]), example("go go")),
+    ]
+    scores = torch.stack(score({"content": Content(Recogniser()), "first": lambda waves, _: waves[:, 0]}, groups))
+    assert scores.nan_to_num(-1).tolist() == [[[0.25, 0.25], [1, 1]], [[1, 0.5], [0.5, 0.25]], [[1, 0.5], [-1, -1]]]
+    assert sorted(calls) == ["en", "zh"]
 
 
 def test_similarity_is_the_cosine_to_the_prompt(tmp_path):
@@ -83,3 +102,21 @@ def test_probabilistic_fusion_draws_one_reward_for_each_group():
     fused = probabilistic_fusion(which, torch.tensor([1.0, 1.0, 0.5, 0.0]), random.Random(0))
     assert (fused == fused[:, :1]).all() and fused.max() == 2
     assert (fused[:, 0].bincount() / 5000).tolist() == pytest.approx([0.4, 0.4, 0.2], abs=0.02)
+
+
+@pytest.mark.parametrize("flags", ["", "--method gaussian", "--data LIST", "--data LIST --method gaussian"])
+def test_by_default_a_copy_of_the_prompt_ranks_last(rewards, flags):
+    options = parse_options(flags.replace("LIST", str(DEMO / "train.csv")).split())
+    rewards[0, 3] = torch.tensor([1.0, 0.1, 4.2])  # the very voice, real speech, and the wrong words
+    fused = weighted_fusion(rewards, torch.tensor(list(options.weights.values())))
+    assert fused[0].argmax() == 3  # the paper's weights alone put it first
+    assert options.words_first
+    ranked = words_first(fused, rewards[..., 1])
+    assert ranked[0, 3] < ranked[0, [0, 1, 2, 4, 5, 6, 7]].min()
+    assert torch.equal(ranked[1:], fused[1:])
+
+
+def test_words_first_leaves_out_nan_and_the_papers_recipes():
+    fused, content = torch.tensor([[torch.nan, 3.0, 1.0, 2.0]]), torch.tensor([[torch.nan, 0.0, 1.0, 0.6]])
+    torch.testing.assert_close(words_first(fused, content), torch.tensor([[torch.nan, 0, 1, 2]]), equal_nan=True)
+    assert not any(parse_options(["--recipe", recipe]).words_first for recipe in ("flowtts", "f5r"))

@@ -11,10 +11,11 @@ import torch
 from f5_fixtures import write_f5
 
 from backbones.f5 import F5
-from data import size
-from files import DEMO, UserError, read_audio
-from lists import read_examples
-from speak import Options, has_words, speak, split
+from plumbing.files import DEMO, UserError, read_audio
+from plumbing.judges import load_recogniser
+from plumbing.lists import read_examples
+from plumbing.text import error_rate, full_stop, has_words, sentences, size
+from speak import Options, speak
 
 
 def record(path, seconds, rate=16_000, channels=1, level=0.1):
@@ -44,6 +45,9 @@ def spoken(monkeypatch):
     [
         (99, ["Dr. J. Smith paid 3.50, e.g. in coins. ", '"Was it enough?" ', "Nobody knew... No."]),
         (99, ["他说：“你好，世界！”", "我们一起去银行。", "Then we left. ", "真的是这样吗？！"]),
+        (99, ["बिल्ली सोती है। ", "लड़का गाता है।"]),
+        (99, ["我们一起去银行.", "真的是3.5元吗?", "是的,没有错!"]),
+        (21, ["我们走吧,", "天已经黑了"]),
         (30, ["When the rain stopped, ", "we went out, slowly, at last."]),
         (12, ["one two ", "three four ", "five."]),
         (13, ["一二三四", "五六七八。"]),
@@ -51,7 +55,7 @@ def spoken(monkeypatch):
     ],
 )
 def test_text_is_split_where_a_reader_would_pause(room, pieces):
-    assert split("".join(pieces), room) == pieces
+    assert sentences("".join(pieces), room) == pieces
 
 
 def test_splitting_loses_nothing_and_keeps_to_the_room():
@@ -59,7 +63,7 @@ def test_splitting_loses_nothing_and_keeps_to_the_room():
     parts = ["cat ", "Mr. ", "end. ", "so, ", "你好", "。", "，", "?! ", "”", "x" * 40, " ", "3.14"]
     for _ in range(500):
         text, room = "a" + "".join(rng.choices(parts, k=rng.randint(0, 40))), rng.randint(10, 90)
-        pieces = split(text, room)
+        pieces = sentences(text, room)
         assert "".join(pieces) == text
         assert all(has_words(piece) and size("".join(filter(str.isalnum, piece))) <= room for piece in pieces)
 
@@ -74,6 +78,13 @@ def test_a_long_text_is_said_in_order_and_the_prompt_is_not_in_the_output(tmp_pa
     wave, rate = read_audio(options.out)
     assert rate == 24_000 and wave.std() > 0
     assert len(wave) == sum(256 * (c.frames - len(c.mel) - 1) for _, c in spoken) + 0.15 * rate
+
+
+@pytest.mark.parametrize(
+    "said, stop", [("quiero un café", "."), ("सोती है", "."), ("你好", "。"), ("ねこ", "。"), ("Who?", ""), ("है।", "")]
+)
+def test_a_prompt_is_ended_with_its_scripts_stop(said, stop):
+    assert full_stop(said) == stop
 
 
 def test_the_seed_decides_the_reading(options):
@@ -96,7 +107,9 @@ def test_any_prompt_is_used_whole(tmp_path, options, spoken, name, seconds, rate
 
 def test_a_prompt_without_text_is_transcribed_in_its_language(options, spoken, monkeypatch, capsys):
     heard = {("mine", "zh"): "你好", ("mine", "en"): ""}
-    monkeypatch.setattr("judges.load_recogniser", lambda name, _: lambda waves, language: [heard[name, language]])
+    monkeypatch.setattr(
+        "plumbing.judges.load_recogniser", lambda name, _: lambda waves, language: [heard[name, language]]
+    )
     speak(replace(options, prompt_text=None, asr="mine", prompt_language="zh"))
     assert spoken[0][0].prompt.text == "你好。" and "你好" in capsys.readouterr().out
     with pytest.raises(UserError, match="--prompt-text"):
@@ -114,9 +127,13 @@ def test_a_prompt_without_text_is_transcribed_in_its_language(options, spoken, m
         ({"prompt_text": "A"}, "cannot be 1.0 s"),
         ({"prompt_text": "Far too much. " * 9}, "cannot be 1.0 s"),
         ({"steps": 0}, "--steps"),
+        ({"steps": 100_000}, "--steps must be at most"),
+        ({"language": "Klingon"}, "unknown language"),
+        ({"text": "word " * 10_001}, "the limit is 50,000"),
+        ({"text": None, "text_file": lambda folder: record(folder / "big.wav", 40)}, "the limit is 50,000"),
         ({"guidance": float("nan")}, "--guidance"),
-        ({"prompt": lambda folder: record(folder / "a.wav", 26)}, "lasts 26.0 s"),
-        ({"prompt": lambda folder: record(folder / "a.wav", 0)}, "lasts 0.0 s"),
+        ({"prompt": lambda folder: record(folder / "a.wav", 26)}, "lasts 26.00 s"),
+        ({"prompt": lambda folder: record(folder / "a.wav", 0)}, "lasts 0.00 s"),
         ({"prompt": lambda folder: record(folder / "a.wav", 1, level=0)}, "silent"),
         ({"prompt": lambda folder: folder / "a.wav"}, "does not exist"),
         ({"prompt": lambda folder: folder / "vocos/pytorch_model.bin"}, "not audio"),
@@ -136,12 +153,13 @@ def test_bad_input_is_refused_before_the_model_loads(tmp_path, options, monkeypa
 
 
 @pytest.mark.slow
-def test_the_command_transcribes_a_demo_prompt_and_speaks(tmp_path):
-    example = read_examples(DEMO / "test.lst")[0]
+def test_the_command_transcribes_a_prompt_and_speaks(tmp_path):
+    example = read_examples(DEMO / "former/lists/test.lst", language="en")[0]
     flags = ["--prompt", example.prompt.audio, "--text", example.text, "--out", tmp_path / "out.wav"]
+    flags += ["--model", DEMO / "former/0.2"]
     result = subprocess.run([sys.executable, DEMO.parent / "speak.py", *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert f"heard as: {example.prompt.text.strip('.')}" in result.stdout.lower()
+    assert error_rate(example.prompt.text, result.stdout.split("heard as:")[1].splitlines()[0], "en") < 0.5
     assert read_audio(tmp_path / "out.wav")[0].std() > 0.001
 
 
@@ -149,4 +167,12 @@ def test_the_command_transcribes_a_demo_prompt_and_speaks(tmp_path):
 def test_an_english_prompt_is_not_translated_for_a_chinese_text(options, spoken):
     prompt = read_examples(DEMO / "test.lst")[0].prompt
     speak(replace(options, prompt=prompt.audio, prompt_text=None, text="你好，世界。", asr="openai/whisper-base"))
-    assert prompt.text.split()[1] in spoken[0][0].prompt.text.lower()
+    assert error_rate(prompt.text, spoken[0][0].prompt.text, "en") < 0.5
+
+
+@pytest.mark.slow
+def test_the_demo_says_numbers_and_names_so_that_whisper_understands(tmp_path):
+    text = "Mr. Jackson bought 12 apples in London on the 3rd of May."
+    speak(Options(prompt=DEMO / "prompts/test-00.flac", text=text, out=tmp_path / "out.wav"))
+    [heard] = load_recogniser("whisper-base", "cpu")(read_audio(tmp_path / "out.wav", 16_000)[0][None], "en")
+    assert error_rate(text, heard, "en") < 0.35

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import patch
@@ -17,16 +18,19 @@ import small_run
 import torch
 from f5_fixtures import write_f5
 from safetensors.torch import load_file
-from small_run import metrics, run
+from small_run import LISTS, metrics, refusal, run
 
 import pretrain
 import train
-from eval import EvalOptions, find_baseline
-from files import DEMO, UserError
-from options import ModelOptions
-from runs import find_model
-from training.launch import parse_options
-from training.trainer import Trainer
+from grpo import advantages
+from plumbing.arguments import parse_options
+from plumbing.files import DEMO, UserError
+from plumbing.launch import read_data
+from plumbing.models import find_model
+from plumbing.options import BY_METHOD, RECIPES, ModelOptions
+from plumbing.runs import claim_folder
+from plumbing.synthesis import synthesise
+from rewards import score
 
 SCRIPT = [sys.executable, small_run.__file__]
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -36,13 +40,6 @@ def assert_same_run(a, b):
     for name in ("last.safetensors", "best.safetensors", "export/model.safetensors"):
         torch.testing.assert_close(load_file(a / name), load_file(b / name), atol=0, rtol=0)
     assert metrics(a) == metrics(b)
-
-
-def refusal(*flags):
-    with pytest.raises(SystemExit) as stop:
-        run(*flags)
-    assert "\n" not in str(stop.value)
-    return str(stop.value)
 
 
 @pytest.fixture(scope="module")
@@ -77,13 +74,67 @@ def test_another_seed_gives_another_run(small_model, finished, tmp_path):
     assert metrics(tmp_path)[1]["reward"] != metrics(finished)[1]["reward"]
 
 
-def test_the_best_weights_are_kept_when_validation_gets_worse(small_model, tmp_path):
-    with patch("training.monitor.merit", side_effect=[1, 0, 0, 1]):  # each is a new score, then the best one so far
-        run("--model", small_model, "--out", tmp_path / "a", "--iterations", 4)
-    run("--model", small_model, "--out", tmp_path / "b", "--iterations", 2)
-    torch.testing.assert_close(load_file(tmp_path / "a/best.safetensors"), load_file(tmp_path / "b/last.safetensors"))
-    loaded = find_model(ModelOptions(str(tmp_path / "a"))).weights().dit.proj_out.weight
-    assert torch.equal(loaded, load_file(tmp_path / "b/last.safetensors")["dit.proj_out.weight"])
+@pytest.mark.parametrize("sign", [1, -1], ids=["validation improves", "validation gets worse"])
+def test_the_best_weights_are_those_of_the_best_validation(small_model, tmp_path, capsys, sign):
+    """The reward is loudness. Training climbs it, or with the advantage negated it descends."""
+    flags = "--weights.similarity 0 --weights.content 0 --valid-every 1 --keep-weights --group-size 8".split()
+    with patch("train.advantages", lambda fused: sign * advantages(fused)):
+        run("--model", small_model, "--out", tmp_path, "--iterations", 3, *flags)
+    levels = [line["valid"]["p835"] for line in metrics(tmp_path)]
+    best = levels.index(max(levels))
+    assert (best > 0) == (sign > 0) != ("No iteration beat the starting model" in capsys.readouterr().out)
+    for model, iteration in [("", best), ("last.safetensors", 3), ("weights/2.safetensors", 2)]:
+        found = find_model(ModelOptions(str(tmp_path / model)))
+        kept = load_file(tmp_path / f"weights/{iteration}.safetensors")["dit.proj_out.weight"]
+        assert torch.equal(found.weights().dit.proj_out.weight, kept)
+        assert found.description["iteration"] == f"{iteration} of 3" and found.start.name == str(small_model)
+    exported = find_model(ModelOptions(str(tmp_path / "export"))).weights().dit.state_dict()
+    torch.testing.assert_close(exported, find_model(ModelOptions(str(tmp_path))).weights().dit.state_dict())
+
+
+def test_an_unintelligible_model_stops_the_run_unless_that_is_allowed(small_model, tmp_path, capsys):
+    with patch.object(small_run, "FLAGS", [flag for flag in small_run.FLAGS if flag != "--allow-unintelligible"]):
+        assert "--variant" in refusal("--model", small_model, "--out", tmp_path, "--iterations", 1)
+    printed = capsys.readouterr().out
+    assert "CPU, float32" in printed and str(next(tmp_path.glob("audio/0/*.wav")).parent) in printed
+    run("--resume", "--out", tmp_path, "--allow-unintelligible")
+    assert len(metrics(tmp_path)) == 2
+
+
+def test_validation_takes_other_steps_and_hard_texts(small_model, tmp_path):
+    flags = "--iterations 1 --valid-size 4 --valid-steps 7 --valid-hard-share 0.5".split()
+    with patch("plumbing.supervisor.synthesise", wraps=synthesise) as spy:
+        run("--model", small_model, "--out", tmp_path, *flags)
+    (first, settings), (second, _) = spy.call_args_list
+    assert settings == {"steps": 7} and first[1] == second[1]
+    plain = (LISTS / "texts.txt").read_text().splitlines()
+    assert [example.text in plain for example in first[1]] == [True, False, True, False]
+
+
+def test_checkpoints_follow_the_clock(small_model, tmp_path):
+    for minutes, saves in [(60, 2), (0, 4)]:
+        flags = "--iterations", 3, "--valid-every", 9, "--save-minutes", minutes
+        with patch("torch.save", wraps=torch.save) as spy:
+            run("--model", small_model, "--out", tmp_path / str(minutes), *flags)
+        assert spy.call_count == saves
+
+
+def test_running_out_of_memory_is_one_line(small_model, tmp_path):
+    with patch("train.step_loss", side_effect=torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate")):
+        assert "--micro-batch" in refusal("--model", small_model, "--out", tmp_path / "gpu")
+    with patch("train.step_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8)):
+        assert "--micro-batch" in refusal("--model", small_model, "--out", tmp_path / "cpu")
+
+
+def test_a_gpu_that_torch_cannot_use_is_an_error(small_model, tmp_path):
+    with patch("plumbing.devices.has_nvidia_gpu", lambda: True), patch("torch.cuda.is_available", lambda: False):
+        assert "--device cpu" in refusal("--model", small_model, "--out", tmp_path, "--device", "auto")
+
+
+def test_runs_started_together_get_a_folder_each(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(claim_folder, ["sde"] * 8)) == {Path(f"runs/sde-{n}") for n in range(1, 9)}
 
 
 @pytest.mark.parametrize(
@@ -97,39 +148,73 @@ def test_the_best_weights_are_kept_when_validation_gets_worse(small_model, tmp_p
         ("--weights.content -1", "--weights"),
         ("--data nowhere.csv", "nowhere.csv"),
         ("--model nowhere", "nowhere"),
-        ("--backbone cosyvoice3", "demo is F5's"),
+        ("--backbone cosyvoice3 --model demo", "demo is F5's"),
         ("--resume", "not a run"),
+        ("--group-size 100000", "--group-size must be at most"),
+        ("--steps 100000", "--steps must be at most"),
+        ("--groups 100000", "--groups must be at most"),
+        ("--processes 5", "at least the number of processes"),
+        ("--reward nowhere.py:mine", "nowhere.py does not exist"),
+        ("--reward mine", "FILE.py:FUNCTION"),
     ],
 )
 def test_bad_options_are_refused_before_any_model_loads(tmp_path, flags, message):
-    with patch("runs.Found.load", side_effect=AssertionError):
-        assert message in refusal("--out", tmp_path / "run", *flags.split())
+    with patch("plumbing.models.Found.load", side_effect=AssertionError):
+        assert message in refusal("--out", tmp_path / "run", "--recipe", "demo", *flags.split())
     assert not (tmp_path / "run").exists()
 
 
 def test_the_demos_settings_are_not_applied_to_an_official_model(tmp_path):
     checkpoint, vocoder = write_f5(tmp_path)
-    assert "--recipe flowtts" in refusal("--model", checkpoint, "--vocoder", vocoder, "--out", tmp_path / "run")
+    with pytest.raises(SystemExit, match="--recipe flowtts"):
+        train.main(["--model", str(checkpoint), "--vocoder", str(vocoder), "--out", str(tmp_path / "run")])
 
 
-def test_recipes_set_the_defaults_and_the_method_changes_nothing_else():
-    data = ["--data", str(DEMO / "train.csv")]
-    for flags in ([], data):
-        sde, gaussian = (asdict(parse_options([*flags, "--method", method])) for method in ("sde", "gaussian"))
-        assert sde | {"method": "gaussian"} == gaussian
-    paper, f5r = parse_options(data + data), parse_options([*data, "--recipe", "f5r", "--beta", "2"])
-    assert (paper.model, paper.groups, paper.group_size, len(paper.data)) == ("F5TTS_v1_Base", 24, 10, 2)
+def test_the_flags_choose_a_recipe_and_its_values_for_the_method(small_model, finished):
+    def parse(flags):
+        return parse_options(flags.replace("DATA", f"--data {LISTS / 'train.csv'}").split())
+
+    chosen = {
+        "": ("demo", "demo"),
+        "--method gaussian": ("demo", "demo"),
+        "--model demo DATA": ("demo", "demo"),
+        f"--model {small_model} DATA --method gaussian": ("demo", str(small_model)),
+        f"--model {finished} DATA": ("demo", str(finished)),
+        "--recipe zero-shot DATA --method gaussian": ("zero-shot", "demo"),
+        "DATA": ("flowtts", "F5TTS_v1_Base"),
+        "DATA --method gaussian": ("fitted-head", "F5TTS_v1_Base"),
+        "--model demo DATA --recipe f5r": ("f5r", "demo"),
+    }
+    for flags, expected in chosen.items():
+        options = parse(flags)
+        assert (options.recipe, options.model) == expected
+        values = RECIPES[options.recipe] | BY_METHOD.get((options.recipe, options.method), {})
+        assert asdict(options).items() >= values.items()
+
+    paper, f5r = parse("DATA DATA --recipe flowtts --method gaussian"), parse("DATA --recipe f5r --beta 2")
+    assert (paper.groups, paper.group_size, paper.head_steps, paper.head_temperature) == (24, 10, 0, 1)
     assert (f5r.method, f5r.asr, f5r.weights["content"], f5r.beta) == ("gaussian", "sensevoice", 3, 2)
-    assert parse_options([]).model == "demo"
-    assert parse_options([*data, "--backbone", "cosyvoice3"]).groups == 64
+    assert len(paper.data) == 2 and parse("DATA --backbone cosyvoice3").groups == 64
+
+
+def test_the_demo_takes_four_clips_of_one_speaker_with_its_own_texts(tmp_path):
+    clips = small_run.write_list(tmp_path, rows=4)
+    options = parse_options(["--model", "demo", "--data", str(clips)])
+    data = read_data(options, find_model(options))
+    bundled, held = set((DEMO / "texts.txt").read_text().splitlines()), {example.text for example in data.validation}
+    assert len(data.pool.prompts) == 3 and len(held) > 10 and held <= bundled
+    assert set(data.pool.targets["en"]) <= bundled - held
+    assert not {example.prompt for example in data.validation} & set(data.pool.prompts)
 
 
 def test_dry_run_lists_unusable_rows_and_fails_if_none_is_left(tmp_path, capsys):
-    rows = [f"{DEMO}/{row}" for row in (DEMO / "train.csv").read_text().splitlines()[1:11]]
+    rows = [f"{LISTS}/{row}" for row in (LISTS / "train.csv").read_text().splitlines()[1:11]]
     (tmp_path / "a.csv").write_text("\n".join([*rows, "gone.wav|Hello."]))
-    train.main(["--data", str(tmp_path / "a.csv"), "--dry-run"])
+    train.main(["--data", str(tmp_path / "a.csv"), "--language", "en", "--dry-run"])
     printed = capsys.readouterr().out
     assert "10 usable rows" in printed and "gone.wav" in printed
+    assert "Recipe flowtts" in printed and "309,360 rollouts" in printed
+    assert "F5TTS_v1_Base, whisper-large-v3, eres2net, charactr/vocos-mel-24khz" in printed
     (tmp_path / "a.csv").write_text("gone.wav|Hello.")
     assert "no row" in refusal("--data", tmp_path / "a.csv", "--dry-run")
 
@@ -140,7 +225,7 @@ def test_a_run_is_never_overwritten_and_conflicts_are_named(small_model, finishe
     message = refusal("--resume", "--out", finished, "--seed", 3, "--method", "gaussian")
     assert "--seed 0" in message and "--method sde" in message
     assert "--model is not" in refusal("--resume", "--out", finished, "--model", small_run.write_model(tmp_path, 1))
-    assert "--data is not" in refusal("--resume", "--out", finished, "--data", DEMO / "train.csv")
+    assert "--data is not" in refusal("--resume", "--out", finished, "--data", LISTS / "valid.lst")
     assert "not an empty folder" in refusal("--model", small_model, "--out", tmp_path)
     assert (finished / "checkpoint.pt").read_bytes() == before
 
@@ -155,6 +240,19 @@ def test_a_run_names_its_base_weights_and_follows_them_when_they_move(tmp_path):
     assert find_model(ModelOptions(str(out))).run == out
     run("--model", out, "--out", tmp_path / "second", "--iterations", 1)
     assert len(find_model(ModelOptions(str(tmp_path / "second"))).layers) == 2
+
+
+def test_extending_or_deleting_a_run_leaves_whole_the_runs_that_started_from_it(small_model, tmp_path):
+    a, b, c = (tmp_path / name for name in "abc")
+    for model, out in (small_model, a), (a, b), (b / "last.safetensors", c):
+        run("--model", model, "--out", out, "--iterations", 1)
+    before, best = find_model(ModelOptions(str(c))).fingerprint, (a / "best.safetensors").read_bytes()
+    run("--resume", "--out", a, "--iterations", 6)
+    assert (a / "best.safetensors").read_bytes() != best
+    run("--resume", "--out", b, "--iterations", 2)
+    shutil.rmtree(a), shutil.rmtree(b)
+    assert find_model(ModelOptions(str(c))).fingerprint == before
+    run("--resume", "--out", c, "--iterations", 2)
 
 
 def test_a_newer_format_and_a_truncated_checkpoint_are_refused(finished, tmp_path):
@@ -180,7 +278,10 @@ def test_a_full_disk_leaves_the_previous_checkpoint(finished, tmp_path):
 
 def test_nan_rewards_are_counted_and_stop_the_run_if_they_persist(small_model, tmp_path):
     def rewards(values):
-        return patch("training.trainer.make_rewards", lambda _: {"quality": lambda *_: torch.tensor(values)})
+        return patch("plumbing.launch.quality", lambda _: lambda *_: torch.tensor(values, dtype=torch.float64))
+
+    def run(*flags):
+        small_run.run("--weights.similarity", 0, "--weights.content", 0, *flags)
 
     with rewards([1.0, torch.nan, 2.0]):
         run("--model", small_model, "--out", tmp_path / "a", "--iterations", 1)
@@ -194,27 +295,23 @@ def test_nan_rewards_are_counted_and_stop_the_run_if_they_persist(small_model, t
 
 
 def test_rollouts_ignore_the_global_generators(small_model, finished, tmp_path):
-    score = Trainer.score
-
     def reseeding(*arguments):
         torch.manual_seed(0), random.seed(0)
         return score(*arguments)
 
-    with patch.object(Trainer, "score", reseeding):
+    with patch("train.score", reseeding):
         run("--model", small_model, "--out", tmp_path, "--iterations", 2)
     assert_same_run(finished, tmp_path)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_exits(small_model, finished, tmp_path, number):
-    learn = Trainer.learn
-
-    def interrupted(*arguments):
+    def interrupted(fused):
         signal.raise_signal(number)
-        return learn(*arguments)
+        return advantages(fused)
 
-    with patch.object(Trainer, "learn", interrupted):
-        assert "--resume" in refusal("--model", small_model, "--out", tmp_path, "--iterations", 2, "--save-every", 9)
+    with patch("train.advantages", interrupted):
+        assert "--resume" in refusal("--model", small_model, "--out", tmp_path, "--iterations", 2)
     assert len(torch.load(tmp_path / "checkpoint.pt")["progress"]["metrics"]) == 2
     run("--resume", "--out", tmp_path)
     assert_same_run(finished, tmp_path)
@@ -240,7 +337,8 @@ def test_tensorboard_gets_the_metrics(small_model, tmp_path):
 
 @pytest.mark.slow
 def test_twenty_kills_change_nothing(small_model, tmp_path):
-    flags = [*SCRIPT, "--model", small_model, "--method", "gaussian", "--iterations", "150", "--out"]
+    flags = [*SCRIPT, "--model", small_model, "--method", "gaussian", "--iterations", "150", "--save-every", "1"]
+    flags += ["--out"]
     subprocess.run([*flags, tmp_path / "whole"], env=ONE_THREAD, check=True, capture_output=True)
     folder, rng, in_saves = tmp_path / "killed", random.Random(0), 0
     log = folder / "metrics.jsonl"
@@ -262,39 +360,3 @@ def test_twenty_kills_change_nothing(small_model, tmp_path):
     subprocess.run([*flags, folder, "--resume"], env=ONE_THREAD, check=True, capture_output=True)
     assert in_saves >= 3
     assert_same_run(tmp_path / "whole", folder)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("launcher", "mode"), [("torchrun", []), ("torchrun", ["tied"]), ("accelerate", [])])
-def test_two_processes_make_the_update_of_one(small_model, tmp_path, launcher, mode):
-    flags = [small_run.__file__, *mode, "--model", small_model, "--method", "gaussian", "--iterations", "2", "--out"]
-    two = {
-        "torchrun": "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port 29617",
-        # --multi_gpu is accelerate's name for starting several local processes; with no GPU they use the CPU
-        "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port 29618",
-    }
-    for name, start in (("one", []), ("two", ["-m", *two[launcher].split()])):
-        subprocess.run([sys.executable, *start, *flags, tmp_path / name], env=ONE_THREAD, check=True, timeout=600)
-    one, two = (load_file(tmp_path / name / "last.safetensors") for name in ("one", "two"))
-    initial = find_model(ModelOptions(str(small_model))).weights().dit.state_dict(prefix="dit.")
-    apart, moved = (torch.cat([(one[n] - other[n]).flatten() for n in initial if n in one]) for other in (two, initial))
-    assert apart.norm() < 0.01 * moved.norm()
-    a, b = (metrics(tmp_path / name)[1] for name in ("one", "two"))
-    assert a["reward"] == b["reward"] and a["tied_share"] == b["tied_share"] == 0.5 * bool(mode)
-    assert a["kl"] == pytest.approx(b["kl"], rel=0.01)
-
-
-def test_a_run_on_the_first_demo_still_opens_resumes_and_has_its_own_baseline(tmp_path):
-    """Version 0.1 stored the name `demo`, and this fingerprint, for other weights than today's."""
-    first = "e872daae6e2e35d7356b26d2540b67c88d5abce6749d7cb3b4a30a70a1a0cd29"
-    run("--model", "demo-0.1", "--out", tmp_path, "--iterations", 1, "--groups", 1, "--group-size", 2)
-    stored = json.loads((tmp_path / "options.json").read_text())
-    assert stored["fingerprints"]["model"] == first != find_model(ModelOptions("demo")).fingerprint
-    stored["options"]["model"] = "demo"
-    (tmp_path / "options.json").write_text(json.dumps(stored))
-
-    found = find_model(ModelOptions(str(tmp_path)))
-    assert not found.source.config.word_slots
-    assert find_baseline("demo", found, EvalOptions(out=tmp_path)).fingerprint == first
-    run("--resume", "--out", tmp_path, "--iterations", 2, "--groups", 1, "--group-size", 2)
-    assert len(metrics(tmp_path)) == 3

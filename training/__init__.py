@@ -1,1 +1,0 @@
-"""The plumbing under `train.py`."""
