@@ -4,15 +4,17 @@ Shapes: B batch, T frames, D features. The first SUMMARY frames are the prompt, 
 """
 
 import random
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import tyro
 from torch import Tensor, nn
-from tqdm import trange
+from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from backbones.demo import SUMMARY, TINY, Demo, TinyDiT
 from backbones.f5_files import HEAD
@@ -100,9 +102,21 @@ def read(model: Demo, path: Path, language: str | None) -> list[Clip]:
     return read_clips(model, path, listing.recordings)
 
 
+def batches(clips: list[Clip], synthetic: list[Clip], options: Options, device: torch.device) -> DataLoader:
+    """One for each update. Beside a GPU, four forked processes make them ahead."""
+
+    def make(update: Any) -> list[Tensor]:
+        return batch(clips, synthetic, 140 * options.batch_size, random.Random(f"{options.seed} {update}"))
+
+    updates: Any = range(options.updates)
+    if device.type == "cuda" and sys.platform == "linux":
+        return DataLoader(updates, None, collate_fn=make, num_workers=4, multiprocessing_context="fork")
+    return DataLoader(updates, None, collate_fn=make)
+
+
 def pretrain(options: Options) -> None:
     torch.manual_seed(options.seed)
-    rng, device = random.Random(options.seed), find_device(options.device)
+    device = find_device(options.device)
     model, head = starting_point(options)
     clips = read(model, options.data, options.language)
     synthetic = read(model, options.synthetic, options.language) if options.synthetic else []
@@ -125,8 +139,9 @@ def pretrain(options: Options) -> None:
     ]
 
     losses = []
-    for update in (bar := trange(1, options.updates + 1, desc="pretraining")):
-        loss = flow_loss(model, trained_head, *batch(clips, synthetic, 140 * options.batch_size, rng))
+    bar = tqdm(batches(clips, synthetic, options, device), "pretraining")
+    for update, crops in enumerate(bar, 1):
+        loss = flow_loss(model, trained_head, *crops)
         loss.backward()
         nn.utils.clip_grad_norm_([p for _, p in named], 1.0)
         warm_up, cool_down = update / 50, 1.5 * (1 - (update - 1) / options.updates)

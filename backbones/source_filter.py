@@ -28,7 +28,7 @@ class SourceFilter(nn.Module):
 
     def analyse(self, wave: Tensor) -> Tensor:
         """(samples,) at 16 kHz -> (T, MELS + 2)."""
-        pitch, periodicity = track_pitch(wave)
+        pitch, periodicity = (track.to(wave.device) for track in track_pitch(wave.cpu()))  # its loop would idle a GPU
         frames = F.pad(wave, (FFT // 2, FFT // 2)).unfold(0, FFT, HOP)
 
         # A window of three periods, then an average over one harmonic's width, leaves no trace of the pitch.
@@ -78,13 +78,13 @@ def minimum_phase(log_magnitude: Tensor) -> Tensor:
 
 def track_pitch(wave: Tensor) -> tuple[Tensor, Tensor]:
     """Each frame's pitch in Hz and its periodicity, from the autocorrelation (Boersma, 1993). Both are (T,)."""
-    window = torch.hann_window(800, device=wave.device)
+    window = torch.hann_window(800)
     frames = F.pad(wave, (400, 400)).unfold(0, 800, HOP)
-    hertz = torch.fft.rfftfreq(2048, 1 / RATE, device=wave.device)
+    hertz = torch.fft.rfftfreq(2048, 1 / RATE)
     band = torch.sigmoid((hertz - 130) / 15) / (1 + (hertz / 1500) ** 4)  # no rumble, and little hiss
     correlation = torch.fft.irfft(torch.fft.rfft(frames * window, 2048).abs().square() * band)
     taper = torch.fft.irfft(torch.fft.rfft(window, 2048).abs().square())
-    lags = torch.arange(RATE // HIGHEST, RATE // LOWEST, device=wave.device)
+    lags = torch.arange(RATE // HIGHEST, RATE // LOWEST)
     energy = correlation[:, :1] + 3e-3 * correlation[:, 0].mean() + 1e-12  # a hum in a pause is not a voice
     strength = (correlation[:, lags] / energy * taper[0] / taper[lags]).clamp(0, 1)
 
@@ -103,7 +103,7 @@ def track_pitch(wave: Tensor) -> tuple[Tensor, Tensor]:
     periodicity = strength.gather(1, best[:, None])[:, 0]
 
     # Where there is no voice, the pitch glides between its voiced neighbours.
-    nearness = (0.25 + torch.arange(-200, 201, device=wave.device) ** 2) ** -2
+    nearness = (0.25 + torch.arange(-200, 201) ** 2) ** -2
     weights = F.pad(periodicity**8 + 1e-9, (200, 200)).unfold(0, 401, 1) * nearness
     around = F.pad((RATE / lags[best]).log(), (200, 200)).unfold(0, 401, 1)
     log_pitch = (weights * around).sum(1) / weights.sum(1)

@@ -27,7 +27,7 @@ NOTES = """
   vocoder and rewards. Peak memory is that of our whole process (on a GPU, of its tensors), without them too.
 - F5R-TTS's recipe is not run whole: a forward and a backward of PyPI's network are timed in float32 and multiplied, by
   116 and by 6.7. Its dropout and optimiser are left out, in its favour.
-- At full size the weights are random, and ours is scaled up too: training from a group of 2 and 2 or 3
+- At full size the weights are random. There, on a CPU, ours is scaled up too: training from a group of 2 and 2 or 3
   steps, by the passes counted in each phase; sampling, on both sides, from 2 steps.
 - Scoring uses the demo's judges at every length, and is not split into work and speed. The stock DNSMOS call also
   computes P.808, and scores every 9 s window of the looped clip afresh."""

@@ -43,7 +43,7 @@ from train import fine_tune
 # F5R-TTS's release: 29 guided steps of the policy and 29 of the reference, with gradients through both of
 # guidance's branches on the first two steps and on 5% of the others.
 F5R_FORWARD, F5R_BACKWARD = 29 * 2 * 2, 2 * (2 + 0.05 * 27)
-BATCH = 2  # clips in a timed pass at full size
+BATCH = 2  # clips in a timed pass at full size on a CPU
 
 
 @dataclass
@@ -82,8 +82,13 @@ class Setup:
             length = (size(example.prompt.text) + 1) * (seconds / example.prompt.seconds - 1)
             yield replace(example, text=(f"{example.text} " * 99)[: max(1, round(length))])
 
+    @property
+    def shortened(self) -> bool:
+        """Whether a short run is timed and scaled up, as at full size on a CPU."""
+        return self.full and find_device(self.device).type == "cpu"
+
     def steps(self, model: F5) -> int:
-        return 2 if self.full else model.steps
+        return 2 if self.shortened else model.steps
 
 
 def timed(run: Callable[[], Any]) -> float:
@@ -124,7 +129,7 @@ class Phases(Monitor):
 def make_method(model: F5, options: Options) -> SDE | GaussianHead:
     if options.method == "sde":
         return SDE(options.noise_level, options.window, options.window_start)
-    return GaussianHead(model.width, model.mels, options.head_steps, options.head_temperature)
+    return GaussianHead(model.width, model.mels, options.head_steps, options.head_temperature, options.head_start)
 
 
 def train_one_group(model: F5, options: Options, example: Example, iterations: int = 1) -> Phases:
@@ -143,9 +148,9 @@ def count_passes(model: F5, options: Options, example: Example) -> tuple[int, in
 
 
 def training(setup: Setup, method: str) -> list[Cost]:
-    """One rollout and its share of the update. At full size, a short recipe gives the price of each kind of pass."""
+    """One rollout and its share of the update. If it is shortened, a short recipe gives the price of each kind of pass."""
     options = short = setup.options(method)
-    if setup.full:
+    if setup.shortened:
         steps = {"sde": 3, "gaussian": 2}[method]
         short = replace(options, group_size=BATCH, steps=steps, window_start=(1, 1), window=2, head_steps=0)
     tiny, examples = Config(width=64, depth=1, heads=1, text_width=16, text_depth=1), list(setup.examples())
@@ -153,7 +158,7 @@ def training(setup: Setup, method: str) -> list[Cost]:
     costs = []
     for example in examples:
         model = setup.model()
-        log = train_one_group(model, short, example, iterations=2 if setup.full else 5).log[1:]
+        log = train_one_group(model, short, example, iterations=2 if setup.shortened else 5).log[1:]
         fastest = [min(line["phase_seconds"][phase] for line in log) for phase in ("rollout", "update")]
         seconds = sum(time * n / m for time, n, m in zip(fastest, wanted, made, strict=True))
         costs.append(Cost(seconds / options.group_size, sum(wanted) / options.group_size, peak_gigabytes(model)))
@@ -163,7 +168,7 @@ def training(setup: Setup, method: str) -> list[Cost]:
 @torch.no_grad()
 def sampling(setup: Setup) -> list[dict[str, Any]]:
     """One guided clip, and the arithmetic rates of a micro-batch's pass and of a matrix product."""
-    model, batch, results = setup.model(), BATCH if setup.full else setup.options().group_size, []
+    model, batch, results = setup.model(), BATCH if setup.shortened else setup.options().group_size, []
     model.dit.freeze(model.precision)
     c, steps = model.config, setup.steps(model)
     for condition in map(model.condition, setup.examples()):
@@ -186,7 +191,7 @@ def upstream(setup: Setup) -> list[dict[str, Cost]]:
     theirs, steps, device = upstream_model(model), setup.steps(model), model.device
     conditions = [model.condition(example) for example in setup.examples()]
     del model.dit
-    net, batch = theirs.transformer, 1 if setup.full else setup.options().group_size
+    net, batch = theirs.transformer, 1 if setup.shortened else setup.options().group_size
 
     def backward(*inputs: Tensor) -> None:
         net(*inputs).square().mean().backward()
