@@ -39,7 +39,9 @@ class Options:
     out: Path
     """A new folder for the model."""
     synthetic: Path | None = None
-    """A second list, which gives a quarter of the examples."""
+    """A second list."""
+    synthetic_share: float = 0.5
+    """The share of the examples that it gives."""
     language: Literal["en"] | None = None
     """Says that the lists are English, as this model needs, where that is not plain."""
     model: str | None = None
@@ -76,7 +78,7 @@ def held_out_loss(model: Demo, head: GaussianHead | None, clips: list[Clip]) -> 
     rng = random.Random(0)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        return torch.stack([flow_loss(model, head, *batch(clips, [], 2000, rng)) for _ in range(10)]).mean().item()
+        return torch.stack([flow_loss(model, head, *batch(clips, 2000, rng)) for _ in range(10)]).mean().item()
 
 
 def starting_point(options: Options) -> tuple[Demo, GaussianHead]:
@@ -106,7 +108,8 @@ def batches(clips: list[Clip], synthetic: list[Clip], options: Options, device: 
     """One for each update. Beside a GPU, four forked processes make them ahead."""
 
     def make(update: Any) -> list[Tensor]:
-        return batch(clips, synthetic, 140 * options.batch_size, random.Random(f"{options.seed} {update}"))
+        rng = random.Random(f"{options.seed} {update}")
+        return batch(clips, 140 * options.batch_size, rng, synthetic, options.synthetic_share)
 
     updates: Any = range(options.updates)
     if device.type == "cuda" and sys.platform == "linux":
@@ -165,6 +168,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options = tyro.cli(Options, args=arguments)
         if min(options.updates, options.batch_size) < 1 or not options.learning_rate > 0:
             raise UserError("--updates, --batch-size and --learning-rate must be above 0")
+        if not 0 <= options.synthetic_share <= 1:
+            raise UserError("--synthetic-share must be from 0 to 1")
         if options.out.exists() and any(options.out.iterdir()):
             raise UserError(f"{options.out} is not empty; choose another --out")
         pretrain(options)

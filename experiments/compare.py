@@ -37,11 +37,19 @@ RUNS = {
     "gaussian": "train.py --method gaussian",
     # The papers' samplers, losses and weights, with the demo's reward models, rate and budget.
     "sde-as-in-paper": "train.py --method sde --steps 8 --window 2 --window-start 1 3 --noise-level 0.5 "
-    "--rollout-guidance 0 --no-words-first",
-    "gaussian-as-in-paper": "train.py --method gaussian --steps 29 --rollout-guidance 2 --beta 1 --fusion sum "
-    "--head-steps 0 --head-temperature 1 --weights.content 3 --weights.quality 0 --no-words-first",
-    "fine-tuning": "pretrain.py --learning-rate 3e-4 --updates 300 --language en",
+    "--rollout-guidance 0 --beta 0.004 --weights.content 1 --weights.quality 0.4 --no-words-first",
+    "gaussian-as-in-paper": "train.py --method gaussian --steps 6 --head-steps 0 --head-temperature 1 --beta 1 "
+    "--fusion sum --weights.content 3 --weights.quality 0 --no-words-first",
+    "fine-tuning": "pretrain.py --learning-rate 3e-4 --language en",  # for as much compute as GRPO
+    "short-fine-tuning": "pretrain.py --learning-rate 3e-4 --language en --updates 300 --batch-size 12",
+    # Ablations.
+    "sde-with-little-noise": "train.py --method sde --noise-level 0.1",
+    "sde-without-guidance": "train.py --method sde --rollout-guidance 0",
+    "sde-for-similarity-alone": "train.py --method sde --weights.content 0 --weights.quality 0",
+    "gaussian-at-its-own-scale": "train.py --method gaussian --head-temperature 1",
 }
+# On a CPU, a rollout with its rewards and its update costs about as much as 19 of pretrain.py's examples.
+SAME_COMPUTE = {"demo": "--updates 1000 --batch-size 48", "zero-shot": "--updates 3000 --batch-size 192"}
 CORES = os.process_cpu_count() or 1
 WHISPER = "openai/whisper-base"
 
@@ -135,13 +143,15 @@ def curve(folder: Path) -> list[dict[str, float]]:
 
 def commands(options: Options) -> dict[str, str]:
     """By the name of the row that each makes."""
-    rows = {}
+    rows, recipe = {}, "zero-shot" if options.data else "demo"
     for name in options.runs:
         require(name in RUNS, f"--runs takes {', '.join(RUNS)}")
         for seed in options.seeds if name in ("sde", "gaussian") else options.seeds[:1]:
             command = f"{RUNS[name]} --seed {seed}"
             if command.startswith("train.py"):
-                command += f" --recipe {'zero-shot' if options.data else 'demo'} {options.flags}"
+                command += f" --recipe {recipe} {options.flags}"
+            elif name == "fine-tuning":
+                command += f" {SAME_COMPUTE[recipe]}"
             rows[f"{name}, seed {seed}"] = command.strip()
     return rows
 
@@ -151,8 +161,10 @@ def compare(options: Options, path: Path) -> dict[str, Any]:
     results = json.loads(path.read_bytes()) if path.exists() else {}
     rows = results.setdefault(experiment, {})
     weights = find_model(ModelOptions("demo")).fingerprint[:12]
-    made = {name: (row["command"], row["weights"]) for name, row in rows.items()}
-    wanted = {name: command for name, command in commands(options).items() if made.get(name) != (command, weights)}
+    require(all(row["weights"] == weights for row in rows.values()), f"{path} is of another demo; choose a new file")
+    wanted = {
+        name: command for name, command in commands(options).items() if rows.get(name, {}).get("command") != command
+    }
     if not wanted:
         return results
 

@@ -31,7 +31,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         row_of_axes[0].set_ylabel(experiment, fontweight="bold")
         for axes, (key, title) in zip(row_of_axes, CURVES.items(), strict=True):
             for name, row in rows.items():
-                if row["curve"]:
+                if row["curve"] and name.split(",")[0] in LINES:
                     label, colour, style = LINES[name.split(",")[0]]
                     rollouts = [point["rollouts"] for point in row["curve"]]
                     values = [point[key] * COLUMNS[key][1] for point in row["curve"]]

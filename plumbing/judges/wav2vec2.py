@@ -59,7 +59,8 @@ class Wav2Vec2:
 
     def logits(self, waves: Tensor) -> Tensor:
         """(G, samples) -> (G, T, letters)."""
-        x = torch.stack([self.features(wave) for wave in waves])  # one at a time, they fit in the cache
+        size = 1 if waves.is_cpu else len(waves)  # one clip fits in a CPU's cache
+        x = torch.cat([self.features(clips) for clips in waves.split(size)])
         x = self.linear(self.norm(x, "feature_projection.layer_norm"), "feature_projection.projection")
         # A batch of another size moves this layer's last bit, which int8 would round to other transcripts.
         x = x + torch.cat([self.position(clips) for clips in x.split(1 if self.prepared else len(x))])
@@ -77,13 +78,13 @@ class Wav2Vec2:
             x = self.norm(x, "encoder.layer_norm")
         return self.linear(x, "lm_head")
 
-    def features(self, wave: Tensor) -> Tensor:
-        """(samples,) -> (T, channels)."""
-        x = layer_norm(wave, wave.shape, eps=1e-7) if self.config["do_normalize"] else wave
-        x = x[:, None]
+    def features(self, waves: Tensor) -> Tensor:
+        """(G, samples) -> (G, T, channels)."""
+        x = layer_norm(waves, waves.shape[1:], eps=1e-7) if self.config["do_normalize"] else waves
+        x = x[..., None]
         for i, (kernel, stride) in enumerate(zip(self.config["conv_kernel"], self.config["conv_stride"], strict=True)):
-            name, channels = f"{FEATURES}.{i}", x.shape[1]
-            windows = x.flatten().unfold(0, kernel * channels, stride * channels)
+            name, channels = f"{FEATURES}.{i}", x.shape[2]
+            windows = x.flatten(1).unfold(1, kernel * channels, stride * channels)
             if self.config["feat_extract_norm"] == "layer":
                 x = self.norm(self.linear(windows, f"{name}.conv"), f"{name}.layer_norm")
             elif i == 0:
@@ -104,10 +105,10 @@ class Wav2Vec2:
         """The first layer normalises each output channel over time. Their variances follow from the input's small
         covariance matrix, which saves two passes over the network's largest tensor."""
         weight, (gain, bias) = self.weights[f"{name}.conv.weight"].float(), self.affine(f"{name}.layer_norm")
-        x = x - x.mean(0)
-        variance = (weight @ (x.T @ x / len(x)) * weight).sum(1)
-        weight = weight * (gain / (variance + 1e-5).sqrt())[:, None]
-        return linear(x.to(self.dtype), weight.to(self.dtype), bias)
+        x = x - x.mean(1, keepdim=True)
+        variance = (weight @ (x.mT @ x / x.shape[1]) * weight).sum(2)
+        weights = weight * (gain / (variance + 1e-5).sqrt())[..., None]  # a matrix for each clip
+        return torch.baddbmm(bias, x.to(self.dtype), weights.mT.to(self.dtype))
 
     def attention(self, x: Tensor, layer: str) -> Tensor:
         heads = self.config["num_attention_heads"]
