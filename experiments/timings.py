@@ -148,7 +148,7 @@ def count_passes(model: F5, options: Options, example: Example) -> tuple[int, in
 
 
 def training(setup: Setup, method: str) -> list[Cost]:
-    """One rollout and its share of the update. If it is shortened, a short recipe gives the price of each kind of pass."""
+    """One rollout and its share of the update. If shortened, a short recipe gives the price of each kind of pass."""
     options = short = setup.options(method)
     if setup.shortened:
         steps = {"sde": 3, "gaussian": 2}[method]
