@@ -54,6 +54,11 @@ class Config:
     steps: int = 32
     guidance: float = 2.0
 
+    @property
+    def reads_phones(self) -> bool:
+        """Whether this is the model of `demo.py`, which goes with its vocoder."""
+        return self.vocoder == "source-filter"
+
 
 class TextBlock(nn.Module):
     """ConvNeXt V2."""

@@ -42,7 +42,7 @@ class Source:
 
     def unreadable(self, text: str, exact: bool = False) -> list[str]:
         """The tokens of `text` that are outside the vocabulary."""
-        if self.config.vocoder == "source-filter":
+        if self.config.reads_phones:
             return unreadable(text)
         stretched = self.config.stretch_text
         return unknown_tokens(text.lower() if stretched else text, self.known, exact or stretched)
@@ -53,7 +53,7 @@ class Source:
 
     def dit(self) -> DiT:
         _, weights = split_off(read_checkpoint(self.files[0]), HEAD)
-        build = TinyDiT if self.config.vocoder == "source-filter" else build_dit
+        build = TinyDiT if self.config.reads_phones else build_dit
         return assemble(lambda: build(self.config, len(self.vocab)), weights, self.files[0])
 
     def vocoder(self) -> nn.Module:
@@ -71,7 +71,7 @@ class Source:
 
     def load(self) -> F5:
         """In float32, on the CPU."""
-        kind = Demo if self.config.vocoder == "source-filter" else F5
+        kind = Demo if self.config.reads_phones else F5
         return kind(self.config, self.vocab, self.dit(), self.vocoder().requires_grad_(False)).float().eval()
 
 

@@ -15,7 +15,8 @@ from tempfile import TemporaryDirectory
 import torch
 
 from backbones.f5_files import locate
-from plumbing.files import DEMO, UserError
+from plumbing.devices import find_device
+from plumbing.files import DEMO, UserError, fastest_precision
 
 HERE, MODEL, LISTS = Path(__file__).parents[1], DEMO / "former/0.2", DEMO / "former/lists"
 DATA = ["--data", str(LISTS / "train.csv"), "--texts", str(LISTS / "texts.txt")]
@@ -67,16 +68,11 @@ def counted(other: Path) -> Iterator[tuple[str, float, float]]:
 
 
 def timed(other: Path) -> Iterator[tuple[str, float, float]]:
-    commands = {
-        f"seconds of train.py for {ROLLOUTS:,} rollouts, {precision}": [
-            "train.py",
-            *DATA,
-            *TRAINING,
-            "--precision",
-            precision,
-        ]
-        for precision in ("float32", "bfloat16")
-    }
+    commands = {}
+    for dtype in dict.fromkeys([torch.float32, fastest_precision(find_device("auto"))]):
+        precision = str(dtype).removeprefix("torch.")
+        command = ["train.py", *DATA, *TRAINING, "--precision", precision]
+        commands[f"seconds of train.py for {ROLLOUTS:,} rollouts, {precision}"] = command
     commands["seconds of eval.py for 200 rows"] = ["eval.py", "--data", str(LISTS / "test.lst"), "--limit", "200"]
     for name, command in commands.items():
         ours, theirs = (run(checkout, *command, "--model", str(MODEL), *JUDGES)[0] for checkout in (HERE, other))

@@ -41,7 +41,7 @@ class Found:
     @property
     def reads_transcript(self) -> bool:
         """Whether it must be told what the prompt says."""
-        return not self.is_demo or self.source.config.vocoder != "source-filter"
+        return not (self.is_demo and self.source.config.reads_phones)
 
     @property
     def layers(self) -> list[Path]:
