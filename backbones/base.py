@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from backbones.dit import DiT
 from plumbing.data import Example, Recording
 from plumbing.devices import free_memory
+from plumbing.judges import RATE as REWARD_RATE
 
 # (x, t) -> the velocity (G, T, D) and the features under it (G, T, W)
 Field = Callable[[Tensor, float], tuple[Tensor, Tensor]]
-REWARD_RATE = 16_000  # of the audio that rewards get
 VOCODER_BYTES = 1_000_000  # a generous bound on a vocoder's memory for one frame
 
 

@@ -6,7 +6,6 @@ and the first process to write an entry wins: every rank, and both sides of a co
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from pathlib import Path
@@ -18,7 +17,7 @@ from torchaudio.compliance.kaldi import fbank
 from tqdm import tqdm
 
 from plumbing.data import Example
-from plumbing.files import UserError, atomic, file_digest, read_audio
+from plumbing.files import UserError, atomic, cache_folder, file_digest, read_audio
 from plumbing.onnx_model import OnnxModel
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ class SpeechTokens:
     ) -> None:
         """`files` are those of the front end. The flow is not among them, so a trained model shares the cache."""
         self.files, self.load_lm = files, load_lm
-        self.folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flowtts-grpo" / "cosyvoice3"
+        self.folder = cache_folder("cosyvoice3")
         self.device = torch.device("cpu")
         self.onnx = cache(lambda name: load_onnx(name, self.device))
 

@@ -21,9 +21,10 @@ FREE = {
 
 @dataclass
 class FirstLook(Options):
-    """The options, without defaults for the two that depend on the others."""
+    """The options, without defaults for those that depend on the others."""
 
     model: str = ""
+    iterations: int = 0
     recipe: Recipe | None = None  # type: ignore[assignment]
 
 
@@ -37,6 +38,8 @@ def recipe_defaults(given: FirstLook) -> Options:
         recipe = "demo"
     options = defaults(given.recipe or recipe, given.method, backbone, bool(given.data))
     options.words_first |= given.recipe is None  # only a paper's recipe that is asked for by name goes without
+    if given.iterations:
+        options.most_iterations = 0
     return options
 
 

@@ -5,7 +5,6 @@ command line, with the content that it had then. So a run from someone else is s
 """
 
 import importlib.util
-import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from plumbing.data import Example
-from plumbing.files import UserError, file_digest
+from plumbing.files import UserError, cache_folder, file_digest
 from plumbing.options import require
 from rewards import Reward
 
@@ -41,8 +40,7 @@ def fingerprint(source: str) -> str:
 
 
 def approval(source: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "flowtts-grpo" / "rewards" / fingerprint(source)
+    return cache_folder("rewards") / fingerprint(source)
 
 
 def approve(source: str) -> None:

@@ -95,6 +95,8 @@ def read_data(options: Options, found: Found | None) -> TrainingData:
         data = resume_data(options, listing, options.out / "data.json")
     else:
         data = split_listing(options, listing)
+    if not options.resume:
+        options.iterations = max(options.iterations, min(len(data.pool.prompts), options.most_iterations))
     say(f"{data.pool.report()}; {len(data.validation)} validation rows")
     return data
 

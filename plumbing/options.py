@@ -58,7 +58,8 @@ class Options(ModelOptions):
     resume: bool = False
     """Continue the run in --out, with the options that it stored."""
     iterations: int = 1289
-    """Each samples groups x group-size rollouts and learns from them."""
+    """Each samples a batch of rollouts and learns from it. Left out, the demo's recipe gives a long list up to 240."""
+    most_iterations: Annotated[int, tyro.conf.Suppress] = 0  # up to so many, there is one for each training prompt
     seed: int = 0
     """The same seed gives the same run on CPU."""
 
@@ -178,8 +179,8 @@ DEMO_SETTINGS: dict[str, Any] = dict(
 )  # fmt: skip
 # Where each recipe differs from the defaults of `Options`, which are FlowTTS-GRPO's.
 RECIPES: dict[str, dict[str, Any]] = {
-    "demo": DEMO_SETTINGS,  # the small model, and one voice
-    "zero-shot": DEMO_SETTINGS | dict(groups=8, iterations=480, decay=480, learning_rate=1.5e-4),  # and many voices
+    "demo": DEMO_SETTINGS | dict(most_iterations=240),  # the small model
+    "zero-shot": DEMO_SETTINGS | dict(iterations=960, valid_every=120),  # the same, for as long as the papers
     "flowtts": {},
     "fitted-head": dict(method="gaussian", head_steps=1, head_temperature=200.0),  # ours, for a full-size model
     "f5r": dict(
@@ -188,11 +189,11 @@ RECIPES: dict[str, dict[str, Any]] = {
         rollout_guidance=2.0, updates=1, learning_rate=1e-5, beta=1.0, lora_rank=0,
     ),
 }  # fmt: skip
-HEAD_ON_ONE_STEP: dict[str, Any] = dict(head_start=1, head_steps=1, head_temperature=4.0)
+DEMO_HEAD: dict[str, Any] = dict(head_start=1, head_steps=1, head_temperature=4.0, learning_rate=1.5e-4)
 # Where a method differs from the rest of its recipe.
 BY_METHOD: dict[tuple[str, str], dict[str, Any]] = {
-    ("demo", "gaussian"): HEAD_ON_ONE_STEP | dict(learning_rate=1.5e-4),
-    ("zero-shot", "gaussian"): HEAD_ON_ONE_STEP,
+    ("demo", "gaussian"): DEMO_HEAD,
+    ("zero-shot", "gaussian"): DEMO_HEAD,
 }
 DEMO_RECIPES = ("demo", "zero-shot")
 COSYVOICE3: dict[str, Any] = dict(groups=64, group_size=8, steps=8, learning_rate=1e-4, hard_share=0.0, iterations=9545)

@@ -24,7 +24,7 @@ import pretrain
 import train
 from grpo import advantages
 from plumbing.arguments import parse_options
-from plumbing.files import DEMO, UserError
+from plumbing.files import DEMO, UserError, write_audio
 from plumbing.launch import read_data
 from plumbing.models import find_model
 from plumbing.options import BY_METHOD, RECIPES, ModelOptions
@@ -205,6 +205,17 @@ def test_the_demo_takes_four_clips_of_one_speaker_with_its_own_texts(tmp_path):
     assert len(data.pool.prompts) == 3 and len(held) > 10 and held <= bundled
     assert set(data.pool.targets["en"]) <= bundled - held
     assert not {example.prompt for example in data.validation} & set(data.pool.prompts)
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "iterations"),
+    [(20, "", 80), (101, "", 100), (300, "", 240), (300, "--iterations 80", 80), (300, "--recipe zero-shot", 960)],
+)
+def test_a_longer_list_gets_the_demo_a_longer_run(tmp_path, capsys, rows, flags, iterations):
+    for i in range(rows):
+        write_audio(tmp_path / f"{i}.wav", 0.1 * torch.randn(24_000, generator=torch.manual_seed(i)), 16_000)
+    train.main(["--model", "demo", "--data", str(tmp_path), "--valid-size", "1", "--dry-run", *flags.split()])
+    assert f": {iterations} iterations" in capsys.readouterr().out
 
 
 def test_dry_run_lists_unusable_rows_and_fails_if_none_is_left(tmp_path, capsys):
