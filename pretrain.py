@@ -40,7 +40,7 @@ class Options:
     """A new folder for the model."""
     synthetic: Path | None = None
     """A second list."""
-    synthetic_share: float = 0.5
+    synthetic_share: float = 0.25
     """The share of the examples that it gives."""
     language: Literal["en"] | None = None
     """Says that the lists are English, as this model needs, where that is not plain."""

@@ -13,7 +13,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,6 @@ from experiments.results import draw, tables
 from plumbing.comparison import summarise
 from plumbing.data import Example
 from plumbing.files import DEMO, UserError, atomic, one_line_errors
-from plumbing.judges import load_recogniser
 from plumbing.models import find_model
 from plumbing.options import RECIPES, ModelOptions, require
 from plumbing.runs import Run
@@ -103,14 +102,12 @@ def test_rows(options: Options) -> list[Example]:
 
 
 def test(model: str, folder: Path, options: Options) -> list[Score]:
-    """As eval.py scores them, except that the recognisers run in the faster precision of rewards."""
+    """As eval.py speaks and scores them."""
     found, examples, recipe = find_model(ModelOptions(model)), test_rows(options), RECIPES["demo"]
     backbone = found.load()
     synthesise(backbone, examples, folder, fingerprint=found.fingerprint)
     judges = load_judges(recipe["asr"], recipe["speaker"], backbone.device)
     judges = judges.with_further([WHISPER], [options.second_speaker] if options.second_speaker else [], backbone.device)
-    judges = replace(judges, recogniser=load_recogniser(recipe["asr"], backbone.device, fast=True))
-    judges.further[f"error:{WHISPER}"] = load_recogniser(WHISPER, backbone.device, fast=True)
     return score(examples, judges, folder, cache=folder / "cache")
 
 

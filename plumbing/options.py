@@ -58,7 +58,7 @@ class Options(ModelOptions):
     resume: bool = False
     """Continue the run in --out, with the options that it stored."""
     iterations: int = 1289
-    """Each samples a batch of rollouts and learns from it. Left out, the demo's recipe gives a long list up to 240."""
+    """Each samples a batch of rollouts and learns from it. Left out, the demo's recipe gives a long list up to 160."""
     most_iterations: Annotated[int, tyro.conf.Suppress] = 0  # up to so many, there is one for each training prompt
     seed: int = 0
     """The same seed gives the same run on CPU."""
@@ -179,7 +179,7 @@ DEMO_SETTINGS: dict[str, Any] = dict(
 )  # fmt: skip
 # Where each recipe differs from the defaults of `Options`, which are FlowTTS-GRPO's.
 RECIPES: dict[str, dict[str, Any]] = {
-    "demo": DEMO_SETTINGS | dict(most_iterations=240),  # the small model
+    "demo": DEMO_SETTINGS | dict(most_iterations=160),  # the small model
     "zero-shot": DEMO_SETTINGS | dict(iterations=960, valid_every=120),  # the same, for as long as the papers
     "flowtts": {},
     "fitted-head": dict(method="gaussian", head_steps=1, head_temperature=200.0),  # ours, for a full-size model

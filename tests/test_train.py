@@ -209,7 +209,7 @@ def test_the_demo_takes_four_clips_of_one_speaker_with_its_own_texts(tmp_path):
 
 @pytest.mark.parametrize(
     ("rows", "flags", "iterations"),
-    [(20, "", 80), (101, "", 100), (300, "", 240), (300, "--iterations 80", 80), (300, "--recipe zero-shot", 960)],
+    [(20, "", 80), (101, "", 100), (200, "", 160), (101, "--iterations 80", 80), (20, "--recipe zero-shot", 960)],
 )
 def test_a_longer_list_gets_the_demo_a_longer_run(tmp_path, capsys, rows, flags, iterations):
     for i in range(rows):
