@@ -175,7 +175,7 @@ NO_COSYVOICE_DEMO = "the bundled demo is F5's: pass --data metadata.csv to train
 DEMO_SETTINGS: dict[str, Any] = dict(
     asr="facebook/wav2vec2-base-960h", speaker="ge2e", hard_share=0.0, iterations=80, decay=80, groups=4, group_size=8,
     steps=4, rollout_guidance=0.7, noise_level=0.7, window=1, window_start=(1, 1), updates=1, learning_rate=2e-4,
-    beta=0.03, lora_rank=0, valid_size=48, valid_every=20, words_first=True,
+    beta=0.04, lora_rank=0, valid_size=48, valid_every=20, words_first=True,
 )  # fmt: skip
 # Where each recipe differs from the defaults of `Options`, which are FlowTTS-GRPO's.
 RECIPES: dict[str, dict[str, Any]] = {
@@ -189,7 +189,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         rollout_guidance=2.0, updates=1, learning_rate=1e-5, beta=1.0, lora_rank=0,
     ),
 }  # fmt: skip
-DEMO_HEAD: dict[str, Any] = dict(head_start=1, head_steps=1, head_temperature=4.0, learning_rate=1.5e-4)
+DEMO_HEAD: dict[str, Any] = dict(head_start=1, head_steps=1, head_temperature=4.0, learning_rate=1.5e-4, beta=0.02)
 # Where a method differs from the rest of its recipe.
 BY_METHOD: dict[tuple[str, str], dict[str, Any]] = {
     ("demo", "gaussian"): DEMO_HEAD,
