@@ -39,9 +39,7 @@ class Options:
     out: Path
     """A new folder for the model."""
     synthetic: Path | None = None
-    """A second list."""
-    synthetic_share: float = 0.25
-    """The share of the examples that it gives."""
+    """A second list, which gives a quarter of the examples."""
     language: Literal["en"] | None = None
     """Says that the lists are English, as this model needs, where that is not plain."""
     model: str | None = None
@@ -109,7 +107,7 @@ def batches(clips: list[Clip], synthetic: list[Clip], options: Options, device: 
 
     def make(update: Any) -> list[Tensor]:
         rng = random.Random(f"{options.seed} {update}")
-        return batch(clips, 140 * options.batch_size, rng, synthetic, options.synthetic_share)
+        return batch(clips, 140 * options.batch_size, rng, synthetic)
 
     updates: Any = range(options.updates)
     if device.type == "cuda" and sys.platform == "linux":
@@ -168,8 +166,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options = tyro.cli(Options, args=arguments)
         if min(options.updates, options.batch_size) < 1 or not options.learning_rate > 0:
             raise UserError("--updates, --batch-size and --learning-rate must be above 0")
-        if not 0 <= options.synthetic_share <= 1:
-            raise UserError("--synthetic-share must be from 0 to 1")
         if options.out.exists() and any(options.out.iterdir()):
             raise UserError(f"{options.out} is not empty; choose another --out")
         pretrain(options)

@@ -12,17 +12,16 @@ from backbones.source_filter import MELS, RATE
 from demo.alignment import Clip, phone_at
 
 LENGTHS = (64, 96, 96, 128, 128, 128, 160, 192, 288, 448)  # frames
+SYNTHETIC_SHARE = 0.25
 
 
-def batch(
-    clips: list[Clip], frames: int, rng: random.Random, synthetic: Sequence[Clip] = (), share: float = 0.0
-) -> list[Tensor]:
+def batch(clips: list[Clip], frames: int, rng: random.Random, synthetic: Sequence[Clip] = ()) -> list[Tensor]:
     """About `frames` frames in crops of one length: x_1 (B, T, D), tokens (B, T) and the voices' means (B, D)."""
     length = min(rng.choice(LENGTHS), max(len(clip.frames) for clip in clips) * 2 // 3)
     real, made = ([clip for clip in part if 2 * len(clip.frames) >= 3 * length] for part in (clips, synthetic))
     crops = []
     for _ in range(max(1, frames // (SUMMARY + length))):
-        clip = rng.choice(made if made and rng.random() < share else real)
+        clip = rng.choice(made if made and rng.random() < SYNTHETIC_SHARE else real)
         crops.append(crop(clip, length, rng))
     return [torch.stack(column) for column in zip(*crops, strict=True)]
 
