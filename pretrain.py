@@ -22,6 +22,7 @@ from backbones.phones import PHONES, unreadable
 from backbones.source_filter import SourceFilter
 from demo.alignment import Clip, fit_durations, read_clips
 from demo.crops import batch
+from demo.muon import Muon
 from gaussian_head import GaussianHead, head_loss
 from plumbing.devices import describe, find_device, out_of_memory
 from plumbing.files import UserError, fastest_precision, one_line_errors
@@ -134,8 +135,8 @@ def pretrain(options: Options) -> None:
     named = [*model.dit.named_parameters(), *head.named_parameters()]
     hidden = {name for name, p in named if p.ndim == 2 and "blocks" in name and "attn_norm" not in name}
     rate = options.learning_rate
-    optimizers = [
-        torch.optim.Muon([p for name, p in named if name in hidden], rate, 0.05, adjust_lr_fn="match_rms_adamw"),
+    optimizers: list[torch.optim.Optimizer] = [
+        Muon([p for name, p in named if name in hidden], rate, model.precision),
         torch.optim.AdamW([p for name, p in named if name not in hidden], rate, (0.9, 0.98), fused=True),
     ]
 

@@ -14,6 +14,7 @@ from backbones.phones import PAUSE, PHONES, to_phones, unreadable
 from backbones.source_filter import HOP, MELS, RATE, SourceFilter, buzz, minimum_phase, track_pitch
 from demo.alignment import Clip, align, fit_durations, phone_at, with_stress
 from demo.crops import crop
+from demo.muon import Muon
 from plumbing.data import Example, Recording
 from plumbing.files import DEMO, read_audio, write_audio
 from plumbing.lists import read_examples
@@ -163,3 +164,17 @@ def test_it_speaks_as_loud_as_the_prompt(model, tmp_path):
     write_audio(tmp_path / "quiet.wav", wave, RATE)
     spoken = model.speak(Example("", Recording(tmp_path / "quiet.wav", ""), example.text), 0)
     assert spoken.std().item() == pytest.approx(wave.std().item(), rel=0.01)
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+def test_muon_moves_the_weights_as_torchs_does(shape, precision):
+    torch.manual_seed(0)
+    start = 3 * torch.randn(shape)  # large enough for the decay to count
+    ours, theirs = start.clone().requires_grad_(), start.clone().requires_grad_()
+    optimizers = Muon([ours], 0.1, precision), torch.optim.Muon([theirs], 0.1, 0.05, adjust_lr_fn="match_rms_adamw")
+    for _ in range(5):
+        ours.grad = theirs.grad = torch.randn(shape)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()
