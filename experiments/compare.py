@@ -47,8 +47,8 @@ RUNS = {
     "sde-for-similarity-alone": "train.py --method sde --weights.content 0 --weights.quality 0",
     "gaussian-at-its-own-scale": "train.py --method gaussian --head-temperature 1",
 }
-# On a CPU, a rollout with its rewards and its update costs about as much as 19 of pretrain.py's examples.
-SAME_COMPUTE = {"demo": "--updates 1000 --batch-size 48", "zero-shot": "--updates 3000 --batch-size 192"}
+# On a CPU, a rollout with its rewards and its update costs about as much as 12 of pretrain.py's examples.
+SAME_COMPUTE = {"demo": "--updates 640 --batch-size 48", "zero-shot": "--updates 1920 --batch-size 192"}
 CORES = os.process_cpu_count() or 1
 WHISPER = "openai/whisper-base"
 

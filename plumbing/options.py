@@ -189,7 +189,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         rollout_guidance=2.0, updates=1, learning_rate=1e-5, beta=1.0, lora_rank=0,
     ),
 }  # fmt: skip
-DEMO_HEAD: dict[str, Any] = dict(head_start=1, head_steps=1, head_temperature=4.0, learning_rate=1.5e-4, beta=0.02)
+DEMO_HEAD: dict[str, Any] = dict(head_start=1, head_steps=1, head_temperature=4.0)
 # Where a method differs from the rest of its recipe.
 BY_METHOD: dict[tuple[str, str], dict[str, Any]] = {
     ("demo", "gaussian"): DEMO_HEAD,
