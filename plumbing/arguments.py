@@ -36,7 +36,7 @@ def recipe_defaults(given: FirstLook) -> Options:
     recipe: Recipe = "flowtts" if given.method == "sde" else "fitted-head"
     if is_demo or not given.data:
         recipe = "demo"
-    options = defaults(given.recipe or recipe, given.method, backbone, bool(given.data))
+    options = defaults(given.recipe or recipe, backbone, bool(given.data))
     options.words_first |= given.recipe is None  # only a paper's recipe that is asked for by name goes without
     if given.iterations:
         options.most_iterations = 0

@@ -174,8 +174,9 @@ class Options(ModelOptions):
 NO_COSYVOICE_DEMO = "the bundled demo is F5's: pass --data metadata.csv to train CosyVoice 3, or use --backbone f5"
 DEMO_SETTINGS: dict[str, Any] = dict(
     asr="facebook/wav2vec2-base-960h", speaker="ge2e", hard_share=0.0, iterations=80, decay=80, groups=4, group_size=8,
-    steps=4, rollout_guidance=0.7, noise_level=0.7, window=1, window_start=(1, 1), updates=1, learning_rate=2e-4,
-    beta=0.04, lora_rank=0, valid_size=48, valid_every=20, words_first=True,
+    steps=4, rollout_guidance=0.7, noise_level=0.7, window=1, window_start=(1, 1), head_start=1, head_steps=1,
+    head_temperature=4.0, updates=1, learning_rate=2e-4, beta=0.04, lora_rank=0, valid_size=48, valid_every=20,
+    words_first=True,
 )  # fmt: skip
 # Where each recipe differs from the defaults of `Options`, which are FlowTTS-GRPO's.
 RECIPES: dict[str, dict[str, Any]] = {
@@ -189,25 +190,19 @@ RECIPES: dict[str, dict[str, Any]] = {
         rollout_guidance=2.0, updates=1, learning_rate=1e-5, beta=1.0, lora_rank=0,
     ),
 }  # fmt: skip
-DEMO_HEAD: dict[str, Any] = dict(head_start=1, head_steps=1, head_temperature=4.0)
-# Where a method differs from the rest of its recipe.
-BY_METHOD: dict[tuple[str, str], dict[str, Any]] = {
-    ("demo", "gaussian"): DEMO_HEAD,
-    ("zero-shot", "gaussian"): DEMO_HEAD,
-}
 DEMO_RECIPES = ("demo", "zero-shot")
 COSYVOICE3: dict[str, Any] = dict(groups=64, group_size=8, steps=8, learning_rate=1e-4, hard_share=0.0, iterations=9545)
 NAMED_MODELS = ("demo", "F5TTS_v1_Base", "F5TTS_Base")
 OFFICIAL = {"f5": "F5TTS_v1_Base", "cosyvoice3": "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"}
 
 
-def defaults(recipe: Recipe, method: str, backbone: str | None, has_data: bool) -> Options:
+def defaults(recipe: Recipe, backbone: str | None, has_data: bool) -> Options:
     settings: dict[str, Any] = {"recipe": recipe}
     if has_data and recipe not in DEMO_RECIPES:
         settings["model"] = OFFICIAL[backbone or "f5"]
     if backbone == "cosyvoice3":
         settings |= COSYVOICE3
-    settings |= RECIPES[recipe] | BY_METHOD.get((recipe, method), {})
+    settings |= RECIPES[recipe]
     if backbone == "cosyvoice3" and recipe == "fitted-head":
         settings["head_temperature"] /= 4  # its first step is four times as long as F5-TTS's
     return Options(**settings)

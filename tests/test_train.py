@@ -27,7 +27,7 @@ from plumbing.arguments import parse_options
 from plumbing.files import DEMO, UserError, write_audio
 from plumbing.launch import read_data
 from plumbing.models import find_model
-from plumbing.options import BY_METHOD, RECIPES, ModelOptions
+from plumbing.options import RECIPES, ModelOptions
 from plumbing.runs import claim_folder
 from plumbing.synthesis import synthesise
 from rewards import score
@@ -188,8 +188,7 @@ def test_the_flags_choose_a_recipe_and_its_values_for_the_method(small_model, fi
     for flags, expected in chosen.items():
         options = parse(flags)
         assert (options.recipe, options.model) == expected
-        values = RECIPES[options.recipe] | BY_METHOD.get((options.recipe, options.method), {})
-        assert asdict(options).items() >= values.items()
+        assert asdict(options).items() >= RECIPES[options.recipe].items()
 
     paper, f5r = parse("DATA DATA --recipe flowtts --method gaussian"), parse("DATA --recipe f5r --beta 2")
     assert (paper.groups, paper.group_size, paper.head_steps, paper.head_temperature) == (24, 10, 0, 1)
