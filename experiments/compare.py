@@ -47,8 +47,13 @@ RUNS = {
     "sde-for-similarity-alone": "train.py --method sde --weights.content 0 --weights.quality 0",
     "gaussian-at-its-own-scale": "train.py --method gaussian --head-temperature 1",
 }
-# On a CPU, a rollout with its rewards and its update costs about as much as 12 of pretrain.py's examples.
-SAME_COMPUTE = {"demo": "--updates 640 --batch-size 48", "zero-shot": "--updates 1920 --batch-size 192"}
+# Each experiment's budget for GRPO, and the same for ordinary fine-tuning. On a CPU, a rollout with its rewards and its
+# update costs about as much as 12 of pretrain.py's examples.
+BUDGETS = {
+    "one voice": ("--recipe demo", "--updates 640 --batch-size 48"),
+    "zero-shot": ("--recipe demo --iterations 80", "--updates 640 --batch-size 48"),
+    "long zero-shot": ("--recipe zero-shot", "--updates 1920 --batch-size 192"),
+}
 CORES = os.process_cpu_count() or 1
 WHISPER = "openai/whisper-base"
 
@@ -61,6 +66,8 @@ class Options:
     """Many speakers' recordings, for the zero-shot experiment. Left out, the experiment is on the demo's one voice."""
     test: Path | None = None
     """With --data: other speakers' recordings, each named SPEAKER-ANYTHING as in LibriSpeech."""
+    long: bool = False
+    """With --data: 30,720 rollouts, about as many as the papers spent, in place of 2,560."""
     runs: tuple[str, ...] = tuple(RUNS)
     """Which to make. With none, the figure and the tables are drawn again."""
     seeds: tuple[int, ...] = (101, 102, 103)
@@ -77,6 +84,12 @@ class Options:
     """Added to every train.py command, as in --flags='--iterations 2'."""
     rows: int = 120
     """Test on only this many rows."""
+
+    @property
+    def experiment(self) -> str:
+        if not self.data:
+            return "one voice"
+        return "long zero-shot" if self.long else "zero-shot"
 
 
 def train(command: str, folder: Path, options: Options) -> None:
@@ -140,21 +153,22 @@ def curve(folder: Path) -> list[dict[str, float]]:
 
 def commands(options: Options) -> dict[str, str]:
     """By the name of the row that each makes."""
-    rows, recipe = {}, "zero-shot" if options.data else "demo"
+    rows = {}
+    budget, same_compute = BUDGETS[options.experiment]
     for name in options.runs:
         require(name in RUNS, f"--runs takes {', '.join(RUNS)}")
         for seed in options.seeds if name in ("sde", "gaussian") else options.seeds[:1]:
             command = f"{RUNS[name]} --seed {seed}"
             if command.startswith("train.py"):
-                command += f" --recipe {recipe} {options.flags}"
+                command += f" {budget} {options.flags}"
             elif name == "fine-tuning":
-                command += f" {SAME_COMPUTE[recipe]}"
+                command += f" {same_compute}"
             rows[f"{name}, seed {seed}"] = command.strip()
     return rows
 
 
 def compare(options: Options, path: Path) -> dict[str, Any]:
-    experiment = "zero-shot" if options.data else "one voice"
+    experiment = options.experiment
     results = json.loads(path.read_bytes()) if path.exists() else {}
     rows = results.setdefault(experiment, {})
     weights = find_model(ModelOptions("demo")).fingerprint[:12]
@@ -183,6 +197,7 @@ def main() -> None:
     options = tyro.cli(Options)
     with one_line_errors():
         require(bool(options.data) == bool(options.test), "give both --data and --test, or neither")
+        require(options.data or not options.long, "--long needs --data")
         require(options.rows >= 4, "--rows must be at least 4")
         options.out.mkdir(parents=True, exist_ok=True)
         results = compare(options, options.results or options.out / "results.json")
