@@ -1,9 +1,13 @@
 """The figure and the tables that `compare.py`'s results make."""
 
+import math
+from itertools import groupby
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from matplotlib.figure import Figure
+from scipy.special import stdtrit
 
 CURVES = {"similarity": "speaker similarity (GE2E)", "error": "word error rate (wav2vec2), %", "p835": "DNSMOS P.835"}
 COLUMNS = {  # each metric's title, scale and decimals
@@ -53,10 +57,26 @@ def change(key: str, before: float, after: float, low: float, high: float) -> st
     return text if low <= 0 <= high else f"**{text}**"
 
 
+def over_seeds(cells: list[list[float]]) -> list[float]:
+    """The mean of several seeds' cells. Its interval covers both the test rows and the luck of a run: it adds the
+    square of the seeds' own t interval to that of a single run's."""
+    changes = [after - before for before, after, _, _ in cells]
+    rows = fmean((high - low) / 2 for _, _, low, high in cells)
+    seeds = float(stdtrit(len(cells) - 1, 0.975)) * stdev(changes) / math.sqrt(len(cells))
+    before, mean, margin = cells[0][0], fmean(changes), math.hypot(rows, seeds)
+    return [before, before + mean, mean - margin, mean + margin]
+
+
 def table(experiment: str, rows: dict[str, Any]) -> str:
-    tests = {name: rows[name]["test"] for name in sorted(rows)}
+    keys = [key for key in COLUMNS if all(key in row["test"] for row in rows.values())]
+    tests = {}
+    for run, names in groupby(sorted(rows), lambda name: name.split(",")[0]):
+        seeds = {name: rows[name]["test"] for name in names}
+        tests |= seeds
+        if len(seeds) > 1:
+            mean = {key: over_seeds([test[key] for test in seeds.values()]) for key in keys}
+            tests[f"{run}, mean of {len(seeds)}"] = mean
     first = next(iter(tests.values()))
-    keys = [key for key in COLUMNS if all(key in test for test in tests.values())]
     lines = [[experiment, *(COLUMNS[key][0] for key in keys)], ["---"] * (1 + len(keys))]
     lines.append(["before", *(number(key, first[key][0]) for key in keys)])
     lines += [[name, *(change(key, *test[key]) for key in keys)] for name, test in tests.items()]
