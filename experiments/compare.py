@@ -41,11 +41,6 @@ RUNS = {
     "--fusion sum --weights.content 3 --weights.quality 0 --no-words-first",
     "fine-tuning": "pretrain.py --learning-rate 3e-4 --language en",  # for as much compute as GRPO
     "short-fine-tuning": "pretrain.py --learning-rate 3e-4 --language en --updates 300 --batch-size 12",
-    # Ablations.
-    "sde-with-little-noise": "train.py --method sde --noise-level 0.1",
-    "sde-without-guidance": "train.py --method sde --rollout-guidance 0",
-    "sde-for-similarity-alone": "train.py --method sde --weights.content 0 --weights.quality 0",
-    "gaussian-at-its-own-scale": "train.py --method gaussian --head-temperature 1",
 }
 # Each experiment's budget for GRPO, and the same for ordinary fine-tuning. On a CPU, a rollout with its rewards and its
 # update costs about as much as 12 of pretrain.py's examples.
