@@ -30,7 +30,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     """Validation metrics against rollouts: a row for each experiment, and a line for each run."""
     results = {experiment: rows for experiment, rows in results.items() if rows}
     figure, lines = Figure((10, 0.6 + 2.3 * len(results)), layout="constrained"), {}
-    grid = figure.subplots(max(1, len(results)), len(CURVES), squeeze=False)
+    grid = figure.subplots(max(1, len(results)), len(CURVES), sharey="col", squeeze=False)
     for row_of_axes, (experiment, rows) in zip(grid, results.items(), strict=False):
         row_of_axes[0].set_ylabel(experiment, fontweight="bold")
         for axes, (key, title) in zip(row_of_axes, CURVES.items(), strict=True):
