@@ -69,7 +69,7 @@ def over_seeds(cells: list[list[float]]) -> list[float]:
 
 def table(experiment: str, rows: dict[str, Any]) -> str:
     keys = [key for key in COLUMNS if all(key in row["test"] for row in rows.values())]
-    tests = {}
+    tests: dict[str, Any] = {}
     for run, names in groupby(sorted(rows), lambda name: name.split(",")[0]):
         seeds = {name: rows[name]["test"] for name in names}
         tests |= seeds
