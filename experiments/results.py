@@ -3,11 +3,12 @@
 import math
 from itertools import groupby
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 from matplotlib.figure import Figure
-from scipy.special import stdtrit
+
+from plumbing.comparison import paired_interval
 
 CURVES = {"similarity": "speaker similarity (GE2E)", "error": "word error rate (wav2vec2), %", "p835": "DNSMOS P.835"}
 COLUMNS = {  # each metric's title, scale and decimals
@@ -62,7 +63,9 @@ def over_seeds(cells: list[list[float]]) -> list[float]:
     square of the seeds' own t interval to that of a single run's."""
     changes = [after - before for before, after, _, _ in cells]
     rows = fmean((high - low) / 2 for _, _, low, high in cells)
-    seeds = float(stdtrit(len(cells) - 1, 0.975)) * stdev(changes) / math.sqrt(len(cells))
+    interval = paired_interval(changes, range(len(changes)))
+    assert interval, "one seed has no spread"
+    seeds = (interval[1] - interval[0]) / 2
     before, mean, margin = cells[0][0], fmean(changes), math.hypot(rows, seeds)
     return [before, before + mean, mean - margin, mean + margin]
 
