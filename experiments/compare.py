@@ -15,7 +15,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tyro
 
@@ -46,8 +46,9 @@ RUNS = {
 # update costs about as much as 12 of pretrain.py's examples.
 BUDGETS = {
     "one voice": ("--recipe demo", "--updates 640 --batch-size 48"),
-    "zero-shot": ("--recipe demo --iterations 80", "--updates 640 --batch-size 48"),
-    "long zero-shot": ("--recipe zero-shot", "--updates 1920 --batch-size 192"),
+    "short zero-shot": ("--recipe demo --iterations 80", "--updates 640 --batch-size 48"),
+    "zero-shot": ("--recipe zero-shot", "--updates 1024 --batch-size 48"),
+    "long zero-shot": ("--recipe zero-shot --iterations 960 --learning-rate 2e-5", "--updates 1920 --batch-size 192"),
 }
 CORES = os.process_cpu_count() or 1
 WHISPER = "openai/whisper-base"
@@ -61,8 +62,8 @@ class Options:
     """Many speakers' recordings, for the zero-shot experiment. Left out, the experiment is on the demo's one voice."""
     test: Path | None = None
     """With --data: other speakers' recordings, each named SPEAKER-ANYTHING as in LibriSpeech."""
-    long: bool = False
-    """With --data: 30,720 rollouts, about as many as the papers spent, in place of 2,560."""
+    length: Literal["short", "long"] | None = None
+    """With --data, in place of the recipe's 4,096 rollouts: the one voice's recipe, or the papers' 30,720."""
     runs: tuple[str, ...] = tuple(RUNS)
     """Which to make. With none, the figure and the tables are drawn again."""
     seeds: tuple[int, ...] = (101, 102, 103)
@@ -84,7 +85,7 @@ class Options:
     def experiment(self) -> str:
         if not self.data:
             return "one voice"
-        return "long zero-shot" if self.long else "zero-shot"
+        return f"{self.length} zero-shot" if self.length else "zero-shot"
 
 
 def train(command: str, folder: Path, options: Options) -> None:
@@ -192,7 +193,7 @@ def main() -> None:
     options = tyro.cli(Options)
     with one_line_errors():
         require(bool(options.data) == bool(options.test), "give both --data and --test, or neither")
-        require(options.data or not options.long, "--long needs --data")
+        require(options.data or not options.length, "--length needs --data")
         require(options.rows >= 4, "--rows must be at least 4")
         options.out.mkdir(parents=True, exist_ok=True)
         results = compare(options, options.results or options.out / "results.json")

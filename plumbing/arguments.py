@@ -8,7 +8,7 @@ import tyro
 
 from plumbing import custom_rewards
 from plumbing.models import find_model, missing_reward
-from plumbing.options import NAMED_MODELS, Options, Recipe, defaults, flag, require
+from plumbing.options import NAMED_MODELS, ZERO_SHOT_CHANGES, Options, Recipe, defaults, flag, require
 from plumbing.runs import Run
 
 # What --resume may change: none of these alters what is learned. Paths may move, as fingerprints check their content.
@@ -24,7 +24,6 @@ class FirstLook(Options):
     """The options, without defaults for those that depend on the others."""
 
     model: str = ""
-    iterations: int = 0
     recipe: Recipe | None = None  # type: ignore[assignment]
 
 
@@ -38,8 +37,6 @@ def recipe_defaults(given: FirstLook) -> Options:
         recipe = "demo"
     options = defaults(given.recipe or recipe, backbone, bool(given.data))
     options.words_first |= given.recipe is None  # only a paper's recipe that is asked for by name goes without
-    if given.iterations:
-        options.most_iterations = 0
     return options
 
 
@@ -68,6 +65,9 @@ def parse_options(arguments: Sequence[str]) -> Options:
         value = getattr(options, name)
         if Path(value).exists() and not (name == "model" and value in NAMED_MODELS):
             setattr(options, name, str(Path(value).absolute()))
+    if options.recipe == "demo" and not (given.recipe or given.resume):  # the list, which is read later, decides
+        zero_shot = parse_options([*arguments, "--recipe", "zero-shot"])
+        options.if_long_list = {name: getattr(zero_shot, name) for name in ("recipe", *ZERO_SHOT_CHANGES)}
     return options
 
 

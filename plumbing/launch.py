@@ -24,7 +24,7 @@ from plumbing.files import DEMO, lock
 from plumbing.judges import check
 from plumbing.judges.sources import recogniser_for
 from plumbing.models import Found, find_model, find_start
-from plumbing.options import DEMO_RECIPES, RECIPES, Options, require
+from plumbing.options import DEMO_RECIPES, LONG_LIST, RECIPES, Options, require
 from plumbing.runs import Run, check_unused, claim_folder, copy_file
 from plumbing.scoring import load_judges
 from plumbing.supervisor import Supervisor
@@ -95,8 +95,8 @@ def read_data(options: Options, found: Found | None) -> TrainingData:
         data = resume_data(options, listing, options.out / "data.json")
     else:
         data = split_listing(options, listing)
-    if not options.resume:
-        options.iterations = max(options.iterations, min(len(data.pool.prompts), options.most_iterations))
+    if len(data.pool.prompts) > LONG_LIST:
+        vars(options).update(options.if_long_list)
     say(f"{data.pool.report()}; {len(data.validation)} validation rows")
     return data
 

@@ -52,14 +52,14 @@ class Options(ModelOptions):
     method: Literal["sde", "gaussian"] = "sde"
     """What makes the sampler random: FlowTTS-GRPO's SDE, or F5R-TTS's Gaussian head."""
     recipe: Recipe = "flowtts"
-    """Whose rewards and settings are the defaults."""
+    """Whose rewards and settings are the defaults. Left out, the demo takes zero-shot for over 80 training prompts."""
+    if_long_list: Annotated[dict[str, Any], tyro.conf.Suppress] = field(default_factory=dict)  # what then changes
     out: Path | None = None
     """A new folder for the run. Left out, the first free runs/METHOD-N."""
     resume: bool = False
     """Continue the run in --out, with the options that it stored."""
     iterations: int = 1289
-    """Each samples a batch of rollouts and learns from it. Left out, the demo's recipe gives a long list up to 160."""
-    most_iterations: Annotated[int, tyro.conf.Suppress] = 0  # up to so many, there is one for each training prompt
+    """Each samples a batch of rollouts and learns from it."""
     seed: int = 0
     """The same seed gives the same run on CPU."""
 
@@ -178,10 +178,16 @@ DEMO_SETTINGS: dict[str, Any] = dict(
     head_temperature=4.0, updates=1, learning_rate=2e-4, beta=0.04, lora_rank=0, valid_size=48, valid_every=20,
     words_first=True,
 )  # fmt: skip
+# Many speakers' gradients agree less than one's, so smaller steps must add up for longer, and the KL must let them.
+ZERO_SHOT_CHANGES: dict[str, Any] = dict(
+    iterations=128, decay=128, valid_every=32, learning_rate=5e-5, beta=0.004,
+    weights={"similarity": 1.0, "content": 0.5, "quality": 0.5},
+)  # fmt: skip
+LONG_LIST = 80  # more training prompts than this are taken to be many speakers'
 # Where each recipe differs from the defaults of `Options`, which are FlowTTS-GRPO's.
 RECIPES: dict[str, dict[str, Any]] = {
-    "demo": DEMO_SETTINGS | dict(most_iterations=160),  # the small model
-    "zero-shot": DEMO_SETTINGS | dict(iterations=960, valid_every=120),  # the same, for as long as the papers
+    "demo": DEMO_SETTINGS,  # the small model, on one voice
+    "zero-shot": DEMO_SETTINGS | ZERO_SHOT_CHANGES,
     "flowtts": {},
     "fitted-head": dict(method="gaussian", head_steps=1, head_temperature=200.0),  # ours, for a full-size model
     "f5r": dict(

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = 2
+NOT_STORED = ("out", "resume", "dry_run", "if_long_list")
 FORMER_LISTS = "former/lists"  # in demo/: the bundled lists of format 1
 
 
@@ -61,6 +62,7 @@ class Run:
         try:
             stored = json.loads((self.folder / "options.json").read_bytes())
             require(stored["format"] <= FORMAT, f"{self.folder} was made by a newer flowtts-grpo; upgrade to open it")
+            stored["options"].pop("most_iterations", None)  # some runs have this, which only set their `iterations`
             options = Options(**stored["options"], out=self.folder)
             options.data, options.window_start = list(map(Path, options.data)), (*options.window_start,)
             for name in ("vocab", "vocoder", "texts"):
@@ -73,7 +75,7 @@ class Run:
             raise UserError(f"{self.folder / 'options.json'} is damaged or is not ours ({error!r})") from error
 
     def write(self, options: Options, fingerprints: dict[str, str]) -> None:
-        values = {name: value for name, value in asdict(options).items() if name not in ("out", "resume", "dry_run")}
+        values = {name: value for name, value in asdict(options).items() if name not in NOT_STORED}
         stored = {"format": FORMAT, "options": values, "fingerprints": fingerprints}
         with atomic(self.folder / "options.json") as path:
             path.write_text(json.dumps(stored, indent=2, default=lambda path: str(path.absolute())) + "\n")

@@ -104,7 +104,9 @@ def test_probabilistic_fusion_draws_one_reward_for_each_group():
     assert (fused[:, 0].bincount() / 5000).tolist() == pytest.approx([0.4, 0.4, 0.2], abs=0.02)
 
 
-@pytest.mark.parametrize("flags", ["", "--method gaussian", "--data LIST", "--data LIST --method gaussian"])
+@pytest.mark.parametrize(
+    "flags", ["", "--method gaussian", "--recipe zero-shot", "--data LIST", "--data LIST --method gaussian"]
+)
 def test_by_default_a_copy_of_the_prompt_ranks_last(rewards, flags):
     options = parse_options(flags.replace("LIST", str(DEMO / "train.csv")).split())
     rewards[0, 3] = torch.tensor([1.0, 0.1, 4.2])  # the very voice, real speech, and the wrong words

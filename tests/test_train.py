@@ -28,7 +28,7 @@ from plumbing.files import DEMO, UserError, write_audio
 from plumbing.launch import read_data
 from plumbing.models import find_model
 from plumbing.options import RECIPES, ModelOptions
-from plumbing.runs import claim_folder
+from plumbing.runs import Run, claim_folder
 from plumbing.synthesis import synthesise
 from rewards import score
 
@@ -207,14 +207,30 @@ def test_the_demo_takes_four_clips_of_one_speaker_with_its_own_texts(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "flags", "iterations"),
-    [(20, "", 80), (101, "", 100), (200, "", 160), (101, "--iterations 80", 80), (20, "--recipe zero-shot", 960)],
+    ("rows", "flags", "expected"),
+    [
+        (81, "", ("demo", 80, 0.04, 1)),  # one row is for validation
+        (82, "", ("zero-shot", 128, 0.004, 0.5)),
+        (82, "--recipe demo", ("demo", 80, 0.04, 1)),
+        (82, "--iterations 80 --weights.content 1", ("zero-shot", 80, 0.004, 1)),  # even at the other recipe's values
+        (20, "--recipe zero-shot", ("zero-shot", 128, 0.004, 0.5)),
+    ],
 )
-def test_a_longer_list_gets_the_demo_a_longer_run(tmp_path, capsys, rows, flags, iterations):
+def test_a_long_list_gets_the_zero_shot_recipe_and_flags_still_win(tmp_path, rows, flags, expected):
     for i in range(rows):
         write_audio(tmp_path / f"{i}.wav", 0.1 * torch.randn(24_000, generator=torch.manual_seed(i)), 16_000)
-    train.main(["--model", "demo", "--data", str(tmp_path), "--valid-size", "1", "--dry-run", *flags.split()])
-    assert f": {iterations} iterations" in capsys.readouterr().out
+    options = parse_options(["--model", "demo", "--data", str(tmp_path), "--valid-size", "1", *flags.split()])
+    read_data(options, find_model(options))
+    Run(tmp_path).write(options, {})
+    for chosen in (options, parse_options(["--resume", "--out", str(tmp_path)])):
+        assert (chosen.recipe, chosen.iterations, chosen.beta, chosen.weights["content"]) == expected
+
+
+def test_a_run_that_stored_most_iterations_opens(tmp_path):
+    (tmp_path / "options.json").write_text(
+        json.dumps({"format": 2, "options": {"iterations": 100, "most_iterations": 160}, "fingerprints": {}})
+    )
+    assert Run(tmp_path).read()[0].iterations == 100
 
 
 def test_dry_run_lists_unusable_rows_and_fails_if_none_is_left(tmp_path, capsys):
