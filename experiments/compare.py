@@ -48,7 +48,10 @@ BUDGETS = {
     "one voice": ("--recipe demo", "--updates 640 --batch-size 48"),
     "short zero-shot": ("--recipe demo --iterations 80", "--updates 640 --batch-size 48"),
     "zero-shot": ("--recipe zero-shot", "--updates 1024 --batch-size 48"),
-    "long zero-shot": ("--recipe zero-shot --iterations 960 --learning-rate 2e-5", "--updates 1920 --batch-size 192"),
+    "long zero-shot": (
+        "--recipe zero-shot --iterations 960 --valid-every 120 --learning-rate 3e-5",
+        "--updates 1920 --batch-size 192",
+    ),
 }
 CORES = os.process_cpu_count() or 1
 WHISPER = "openai/whisper-base"
