@@ -46,7 +46,7 @@ RUNS = {
 # update costs about as much as 12 of pretrain.py's examples.
 BUDGETS = {
     "one voice": ("--recipe demo", "--updates 640 --batch-size 48"),
-    "short zero-shot": ("--recipe demo --iterations 80", "--updates 640 --batch-size 48"),
+    "short zero-shot": ("--recipe demo --learning-rate 2e-4 --beta 0.04", "--updates 640 --batch-size 48"),
     "zero-shot": ("--recipe zero-shot", "--updates 1024 --batch-size 48"),
     "long zero-shot": (
         "--recipe zero-shot --iterations 960 --valid-every 120 --learning-rate 3e-5",
@@ -66,7 +66,7 @@ class Options:
     test: Path | None = None
     """With --data: other speakers' recordings, each named SPEAKER-ANYTHING as in LibriSpeech."""
     length: Literal["short", "long"] | None = None
-    """With --data, in place of the recipe's 4,096 rollouts: the one voice's recipe, or the papers' 30,720."""
+    """With --data, in place of the recipe's 4,096 rollouts: 2,560 at a higher rate, or the papers' 30,720."""
     runs: tuple[str, ...] = tuple(RUNS)
     """Which to make. With none, the figure and the tables are drawn again."""
     seeds: tuple[int, ...] = (101, 102, 103)
@@ -158,8 +158,8 @@ def commands(options: Options) -> dict[str, str]:
         require(name in RUNS, f"--runs takes {', '.join(RUNS)}")
         for seed in options.seeds if name in ("sde", "gaussian") else options.seeds[:1]:
             command = f"{RUNS[name]} --seed {seed}"
-            if command.startswith("train.py"):
-                command += f" {budget} {options.flags}"
+            if command.startswith("train.py"):  # the budget comes first, so that a paper's own settings win
+                command = command.replace("train.py", f"train.py {budget}") + f" {options.flags}"
             elif name == "fine-tuning":
                 command += f" {same_compute}"
             rows[f"{name}, seed {seed}"] = command.strip()

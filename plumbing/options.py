@@ -175,7 +175,7 @@ NO_COSYVOICE_DEMO = "the bundled demo is F5's: pass --data metadata.csv to train
 DEMO_SETTINGS: dict[str, Any] = dict(
     asr="facebook/wav2vec2-base-960h", speaker="ge2e", hard_share=0.0, iterations=80, decay=80, groups=4, group_size=8,
     steps=4, rollout_guidance=0.7, noise_level=0.7, window=1, window_start=(1, 1), head_start=1, head_steps=1,
-    head_temperature=4.0, updates=1, learning_rate=2e-4, beta=0.04, lora_rank=0, valid_size=48, valid_every=20,
+    head_temperature=4.0, updates=1, learning_rate=1e-4, beta=0.01, lora_rank=0, valid_size=48, valid_every=20,
     words_first=True,
 )  # fmt: skip
 # Many speakers' gradients agree less than one's, so smaller steps must add up for longer, and the KL must let them.

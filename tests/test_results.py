@@ -1,10 +1,13 @@
-"""The statistics behind the published tables."""
+"""The commands and the statistics behind the published tables."""
 
 import math
+from pathlib import Path
 
 import pytest
 
+from experiments.compare import Options, commands
 from experiments.results import over_seeds, table
+from plumbing.arguments import parse_options
 
 
 def cell(change, margin):
@@ -30,3 +33,11 @@ def test_a_gain_of_each_seed_is_not_a_gain_of_the_method_if_they_differ_too_much
         "| sde, mean of 2 | +0.100 ± 0.636 |",
         "| sde-as-in-paper, seed 1 | **+0.300 ± 0.020** |",
     ]
+
+
+@pytest.mark.parametrize("length", [None, "short", "long"])
+def test_a_papers_own_settings_win_over_the_experiments(length):
+    rows = commands(Options(data=Path("list"), length=length, seeds=(1,)))
+    sde, head = (parse_options(rows[f"{method}-as-in-paper, seed 1"].split()[1:]) for method in ("sde", "gaussian"))
+    assert (sde.beta, sde.weights) == (0.004, {"similarity": 1, "content": 1, "quality": 0.4})
+    assert (head.beta, head.weights) == (1, {"similarity": 1, "content": 3, "quality": 0})

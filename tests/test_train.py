@@ -209,9 +209,9 @@ def test_the_demo_takes_four_clips_of_one_speaker_with_its_own_texts(tmp_path):
 @pytest.mark.parametrize(
     ("rows", "flags", "expected"),
     [
-        (81, "", ("demo", 80, 0.04, 1)),  # one row is for validation
+        (81, "", ("demo", 80, 0.01, 1)),  # one row is for validation
         (82, "", ("zero-shot", 128, 0.004, 0.5)),
-        (82, "--recipe demo", ("demo", 80, 0.04, 1)),
+        (82, "--recipe demo", ("demo", 80, 0.01, 1)),
         (82, "--iterations 80 --weights.content 1", ("zero-shot", 80, 0.004, 1)),  # even at the other recipe's values
         (20, "--recipe zero-shot", ("zero-shot", 128, 0.004, 0.5)),
     ],
