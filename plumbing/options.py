@@ -61,7 +61,7 @@ class Options(ModelOptions):
     iterations: int = 1289
     """Each samples a batch of rollouts and learns from it."""
     seed: int = 0
-    """The same seed gives the same run on CPU."""
+    """The same seed gives the same run on one CPU, with as many processes and threads."""
 
     data: Annotated[list[Path], tyro.conf.UseAppendAction] = field(default_factory=list)
     """Prompt recordings: metadata.csv, JSON Lines, meta.lst or a folder. Repeatable."""
